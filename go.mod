@@ -1,0 +1,3 @@
+module github.com/gallop-ml/gallop
+
+go 1.26
