@@ -1,0 +1,213 @@
+package launch
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"syscall"
+	"time"
+)
+
+const (
+	// settleTime is how long after a failure the other ranks may still end by themselves.
+	settleTime = time.Second
+	// killTime is how long after that they have to obey SIGTERM.
+	killTime = 2 * time.Second
+	// lingerTime is how long a rank's descendants may hold its output open after it has exited.
+	lingerTime = time.Second
+)
+
+// An attempt is one run of the node's ranks. Only the goroutine in supervise touches it or the
+// state of its ranks; others send it events.
+type attempt struct {
+	*job
+	ranks  []*rank
+	events chan func()
+	done   chan struct{}
+
+	failed      []*rank // by themselves, in the order seen
+	terminating bool    // the launcher has sent SIGTERM after a failure
+	killed      *Error  // why the launcher killed the ranks, if no rank's failure is the reason
+}
+
+func (j *job) runAttempt(restarts int) error {
+	port := j.MasterPort
+	if port == 0 {
+		free, release, err := reservePort()
+		if err != nil {
+			return err
+		}
+		defer release()
+		port = free
+	}
+	a := &attempt{job: j, events: make(chan func()), done: make(chan struct{})}
+	defer close(a.done)
+	for local := range j.Ranks {
+		r, err := j.startRank(local, rankEnvironment(j.Config, local, port, restarts))
+		if err != nil {
+			a.signal(syscall.SIGKILL)
+			a.supervise()
+			return fmt.Errorf("starting rank %d: %w", j.worldRank(local), err)
+		}
+		a.ranks = append(a.ranks, r)
+		j.guardian.watch(a.ranks)
+		go r.wait(func(status syscall.WaitStatus) { a.post(func() { a.onStatus(r, status) }) })
+		go func() {
+			r.relays.Wait()
+			a.post(func() { r.drained = true; a.retire(r) })
+		}()
+	}
+	a.supervise()
+	return a.outcome()
+}
+
+func (a *attempt) supervise() {
+	for slices.ContainsFunc(a.ranks, func(r *rank) bool { return !r.over() }) {
+		select {
+		case event := <-a.events:
+			event()
+		case s := <-a.signals:
+			a.onSignal(s.(syscall.Signal))
+		case <-a.cancelled:
+			a.cancelled = nil
+			a.onSignal(syscall.SIGTERM)
+		}
+	}
+}
+
+func (a *attempt) post(event func()) {
+	select {
+	case a.events <- event:
+	case <-a.done:
+	}
+}
+
+func (a *attempt) after(d time.Duration, event func()) {
+	time.AfterFunc(d, func() { a.post(event) })
+}
+
+func (a *attempt) signal(s syscall.Signal) {
+	for _, r := range a.ranks {
+		r.signal(s)
+	}
+}
+
+func (a *attempt) onStatus(r *rank, status syscall.WaitStatus) {
+	r.suspended = status.Stopped()
+	if status.Exited() || status.Signaled() {
+		a.onExit(r, status)
+	}
+	if a.stranded() {
+		a.after(a.Grace, func() {
+			if a.stranded() {
+				a.kill(syscall.SIGKILL, "the other ranks had finished, and it stayed suspended for "+a.Grace.String())
+			}
+		})
+	}
+}
+
+func (a *attempt) onExit(r *rank, status syscall.WaitStatus) {
+	r.exited, r.status = true, status
+	byLauncher := status.Signaled() && (a.terminating || a.killed != nil)
+	if r.code() != 0 && !byLauncher {
+		a.failed = append(a.failed, r)
+		if len(a.failed) == 1 {
+			a.after(settleTime, a.terminate)
+		}
+	}
+	a.retire(r)
+	a.after(lingerTime, func() {
+		// A wrapper may die of the stop request while the program behind it is still saving.
+		if a.stopSignal == 0 {
+			r.signal(syscall.SIGKILL)
+		}
+	})
+}
+
+// retire ends what a finished rank left behind, after which its process id must not be used.
+func (a *attempt) retire(r *rank) {
+	if r.over() {
+		_ = syscall.Kill(-r.pid, syscall.SIGKILL)
+		r.closeLog()
+		a.guardian.watch(a.ranks)
+	}
+}
+
+// stranded reports that only suspended ranks are left, with no peer to time out on them.
+func (a *attempt) stranded() bool {
+	running := slices.ContainsFunc(a.ranks, func(r *rank) bool { return !r.exited && !r.suspended })
+	return !running &&
+		slices.ContainsFunc(a.ranks, func(r *rank) bool { return r.exited }) &&
+		slices.ContainsFunc(a.ranks, func(r *rank) bool { return r.suspended })
+}
+
+// terminate ends the ranks that have outlived a failure.
+func (a *attempt) terminate() {
+	if a.stopSignal != 0 {
+		return // they were promised the grace period
+	}
+	a.terminating = true
+	a.signal(syscall.SIGTERM)
+	a.after(killTime, func() { a.signal(syscall.SIGKILL) })
+}
+
+func (a *attempt) onSignal(s syscall.Signal) {
+	switch s {
+	case syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP:
+		a.onStopRequest(s)
+	case syscall.SIGTSTP: // Ctrl-Z reaches only the terminal's own session
+		a.signal(syscall.SIGSTOP)
+		_ = syscall.Kill(os.Getpid(), syscall.SIGSTOP)
+	case syscall.SIGWINCH:
+		a.ranks[0].resize()
+	case syscall.SIGPIPE:
+	default:
+		a.signal(s)
+	}
+}
+
+func (a *attempt) onStopRequest(s syscall.Signal) {
+	if s == syscall.SIGINT {
+		if a.interrupts++; a.interrupts > 1 {
+			a.kill(s, "the launcher was interrupted a second time")
+			return
+		}
+	}
+	if a.stopSignal != 0 {
+		return
+	}
+	a.stopSignal = s
+	if s == syscall.SIGHUP { // ranks do not know it as a request to save
+		s = syscall.SIGTERM
+	}
+	a.signal(s)
+	a.signal(syscall.SIGCONT) // a suspended rank could not act on it
+	a.after(a.Grace, func() {
+		a.kill(a.stopSignal, fmt.Sprintf("it was still running %s after the request to stop; a longer grace period gives it more time", a.Grace))
+	})
+	hint := ""
+	if s == syscall.SIGINT {
+		hint = "; interrupt again to kill them"
+	}
+	a.console.notef("asked the ranks to stop, which may take up to %s%s", a.Grace, hint)
+}
+
+// kill ends every rank at once. The job's exit code will be that of a process which cause ended.
+func (a *attempt) kill(cause syscall.Signal, why string) {
+	i := slices.IndexFunc(a.ranks, func(r *rank) bool { return !r.over() })
+	if a.killed == nil && !a.terminating {
+		r := a.ranks[i]
+		a.killed = &Error{Rank: r.number, Code: signalCode(cause), summary: fmt.Sprintf("killed %s: %s", r, why)}
+	}
+	a.signal(syscall.SIGKILL)
+}
+
+func (a *attempt) outcome() error {
+	switch {
+	case len(a.failed) > 0:
+		return firstFailure(a.failed)
+	case a.killed != nil:
+		return a.killed
+	}
+	return nil
+}

@@ -1,0 +1,114 @@
+package launch
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// Error is the first failure of a job. Its text ends with what that rank last wrote to standard
+// error, so print it last.
+type Error struct {
+	// Rank is the rank that failed, in the whole job.
+	Rank int
+	// Code is what the launcher should exit with: the rank's own code, or 128 plus a signal.
+	Code int
+
+	summary string
+	excerpt []string
+}
+
+func (e *Error) Error() string {
+	if len(e.excerpt) == 0 {
+		return e.summary
+	}
+	return fmt.Sprintf("%s; from its standard error:\n[rank %d] %s",
+		e.summary, e.Rank, strings.Join(e.excerpt, fmt.Sprintf("\n[rank %d] ", e.Rank)))
+}
+
+// The blame travels as a line of standard error, which passes through any wrapper and makes sense
+// to a reader too.
+const blameText = "gallop: this rank cannot go on because of rank "
+
+var blameOnce sync.Once
+
+// Blame tells the launcher that if this rank fails now, the cause lies with peer, a rank of the
+// whole job. Only the first call counts, and outside this launcher none does.
+func Blame(peer int) {
+	if os.Getenv(launchedVariable) != "" && peer >= 0 {
+		blameOnce.Do(func() { fmt.Fprintf(os.Stderr, "%s%d\n", blameText, peer) })
+	}
+}
+
+// firstFailure finds the cause among ranks that failed, which are in the order of their exits.
+func firstFailure(failed []*rank) *Error {
+	// Losing a peer makes a rank exit, or at worst abort, so any other signal came from outside.
+	r := failed[max(0, slices.IndexFunc(failed, func(r *rank) bool {
+		return r.status.Signaled() && r.status.Signal() != syscall.SIGABRT && r.tail.blamed == nil
+	}))]
+	for seen := map[*rank]bool{}; !seen[r] && r.tail.blamed != nil; {
+		seen[r] = true
+		if i := slices.IndexFunc(failed, func(peer *rank) bool { return peer.number == *r.tail.blamed }); i >= 0 {
+			r = failed[i]
+		}
+	}
+
+	summary := fmt.Sprintf("%s exited with code %d", r, r.code())
+	if r.status.Signaled() {
+		summary = fmt.Sprintf("%s was ended by %s", r, unix.SignalName(r.status.Signal()))
+		if r.status.Signal() == syscall.SIGKILL {
+			summary += ", perhaps for lack of memory"
+		}
+	}
+	if r.tail.blamed != nil {
+		summary += fmt.Sprintf(" because of rank %d", *r.tail.blamed)
+	}
+	const goCrashCode = 2
+	return &Error{Rank: r.number, Code: r.code(), summary: summary, excerpt: r.tail.excerpt(r.code() == goCrashCode)}
+}
+
+const (
+	tailLines     = 2000
+	tailLineBytes = 2000
+	excerptLines  = 50
+)
+
+// A tail remembers the end of a rank's standard error.
+type tail struct {
+	lines  []string
+	blamed *int
+}
+
+func (t *tail) add(lines []byte) {
+	for line := range bytes.Lines(lines) {
+		line = bytes.TrimRight(lastDrawing(bytes.TrimSuffix(line, []byte{'\n'})), "\r")
+		if _, number, ok := bytes.Cut(line, []byte(blameText)); ok {
+			if peer, err := strconv.Atoi(string(number)); err == nil {
+				t.blamed = &peer
+				continue
+			}
+		}
+		t.lines = append(t.lines, string(line[:min(len(line), tailLineBytes)]))
+	}
+	t.lines = t.lines[max(0, len(t.lines)-tailLines):]
+}
+
+var goCrash = regexp.MustCompile(`(^|\W)panic: |^fatal error: |^SIG[A-Z]+: `)
+
+// excerpt returns the last lines, or the start of a Go crash report: the failed goroutine comes
+// first there, and hundreds of idle ones may follow.
+func (t *tail) excerpt(crashed bool) []string {
+	start := max(0, len(t.lines)-excerptLines)
+	if i := slices.IndexFunc(t.lines, goCrash.MatchString); crashed && i >= 0 {
+		start = i
+	}
+	return t.lines[start:min(len(t.lines), start+excerptLines)]
+}

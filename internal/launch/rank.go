@@ -1,0 +1,136 @@
+package launch
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"sync"
+	"syscall"
+)
+
+// A rank is one started command, with everything that the command starts in turn.
+type rank struct {
+	number         int // in the whole job
+	pid            int // also the id of its process group
+	stdout, stderr *stream
+	relays         sync.WaitGroup
+	log            *os.File
+	tail           tail // of stderr; read it only once drained
+
+	suspended bool
+	exited    bool
+	drained   bool // its output has ended
+	status    syscall.WaitStatus
+}
+
+func (j *job) startRank(local int, env []string) (_ *rank, err error) {
+	r := &rank{number: j.worldRank(local)}
+	defer func() {
+		if err != nil {
+			r.closeLog()
+		}
+	}()
+	if j.LogDir != "" {
+		name := filepath.Join(j.LogDir, fmt.Sprintf("rank-%d.log", r.number))
+		if r.log, err = os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o666); err != nil {
+			return nil, err
+		}
+	}
+	cmd := exec.Cmd{Path: j.path, Args: j.Command, Env: slices.Concat(j.env, env), SysProcAttr: rankAttributes()}
+	if local == 0 {
+		cmd.Stdin = os.Stdin
+	}
+
+	var stdout, stderr *os.File
+	if r.stdout, stdout, err = j.relay(r, local, j.console.stdout, nil); err != nil {
+		return nil, err
+	}
+	defer stdout.Close()
+	if r.stderr, stderr, err = j.relay(r, local, j.console.stderr, &r.tail); err != nil {
+		return nil, err
+	}
+	defer stderr.Close()
+	cmd.Stdout, cmd.Stderr = stdout, stderr
+	if err := cmd.Start(); err != nil {
+		return nil, err
+	}
+	r.pid = cmd.Process.Pid
+	_ = cmd.Process.Release() // wait reaps it, to see suspensions too
+	return r, nil
+}
+
+// relay starts copying one of r's outputs to the console, and returns the end that r writes to.
+func (j *job) relay(r *rank, local int, to *output, tail *tail) (*stream, *os.File, error) {
+	s := &stream{console: j.console, log: r.log, tail: tail}
+	if local == 0 || j.LogDir == "" {
+		s.to = to
+	}
+	if j.Prefix {
+		s.prefix = fmt.Appendf(nil, "[rank %d] ", r.number)
+	}
+	// Only one rank can own the terminal's unfinished last line, and with it a progress bar.
+	s.live = local == 0 && !j.Prefix && to.terminal != nil
+	w, err := s.open()
+	if err != nil {
+		return nil, nil, err
+	}
+	r.relays.Go(s.copy)
+	return s, w, nil
+}
+
+func (r *rank) String() string { return fmt.Sprintf("rank %d (pid %d)", r.number, r.pid) }
+
+func (r *rank) over() bool { return r.exited && r.drained }
+
+// wait reports each change of the process's state, the last being its exit.
+func (r *rank) wait(report func(syscall.WaitStatus)) {
+	for {
+		var status syscall.WaitStatus
+		_, err := syscall.Wait4(r.pid, &status, syscall.WUNTRACED|syscall.WCONTINUED, nil)
+		if errors.Is(err, syscall.EINTR) {
+			continue
+		}
+		if err != nil { // something else in this process reaped it, so success cannot be assumed
+			status = 1 << 8
+		}
+		report(status)
+		if status.Exited() || status.Signaled() {
+			return
+		}
+	}
+}
+
+func (r *rank) signal(s syscall.Signal) {
+	if r.over() {
+		return
+	}
+	_ = syscall.Kill(-r.pid, s) // fails only if the group is already empty
+	if s == syscall.SIGKILL {
+		r.stdout.abandon()
+		r.stderr.abandon()
+	}
+}
+
+func (r *rank) resize() {
+	r.stdout.resize()
+	r.stderr.resize()
+}
+
+func (r *rank) closeLog() {
+	if r.log != nil {
+		r.log.Close()
+	}
+}
+
+// code is the rank's exit status as a shell would give it.
+func (r *rank) code() int {
+	if r.status.Signaled() {
+		return signalCode(r.status.Signal())
+	}
+	return r.status.ExitStatus()
+}
+
+func signalCode(s syscall.Signal) int { return 128 + int(s) }
