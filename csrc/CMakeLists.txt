@@ -1,0 +1,62 @@
+# Builds libgallop.so against one libtorch:
+#
+#   cmake -S . -B build -DLIBTORCH=<folder with include/ and lib/> && cmake --build build
+#
+# libtorch's own CMake package is not used, because for a CUDA build it insists on nvcc, which the
+# shim does not need.
+cmake_minimum_required(VERSION 3.18)
+project(gallop_shim LANGUAGES CXX)
+
+set(LIBTORCH "" CACHE PATH "A conda environment, an unpacked libtorch, or a wheel's torch folder")
+option(GALLOP_WERROR "Treat warnings as errors" OFF)
+
+if(NOT EXISTS "${LIBTORCH}/include/ATen/ATen.h" OR NOT EXISTS "${LIBTORCH}/lib/libtorch_cpu.so")
+  message(FATAL_ERROR "LIBTORCH=${LIBTORCH} lacks include/ATen/ATen.h or lib/libtorch_cpu.so")
+endif()
+
+# The same hash as csrc.Hash in Go: a program refuses a shim built from other sources.
+file(GLOB_RECURSE hashed CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}"
+  include/*.h src/*.h src/*.cpp)
+list(APPEND hashed CMakeLists.txt)
+list(SORT hashed)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${hashed})
+set(listing "")
+foreach(name IN LISTS hashed)
+  file(SHA256 "${CMAKE_CURRENT_SOURCE_DIR}/${name}" sum)
+  string(APPEND listing "${name} ${sum}\n")
+endforeach()
+string(SHA256 hash "${listing}")
+string(SUBSTRING "${hash}" 0 16 hash)
+file(CONFIGURE OUTPUT source_hash.cpp CONTENT "extern const char kSourceHash[] = \"${hash}\";\n")
+
+file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(gallop SHARED ${sources} "${CMAKE_CURRENT_BINARY_DIR}/source_hash.cpp")
+set_target_properties(gallop PROPERTIES
+  CXX_STANDARD 20
+  CXX_STANDARD_REQUIRED ON
+  CXX_SCAN_FOR_MODULES OFF
+  CXX_VISIBILITY_PRESET hidden
+  VISIBILITY_INLINES_HIDDEN ON
+  BUILD_RPATH "${LIBTORCH}/lib")
+target_compile_definitions(gallop PRIVATE NDEBUG USE_DISTRIBUTED USE_RPC USE_C10D_GLOO)
+target_compile_options(gallop PRIVATE -O2 -Wall -Wextra $<$<BOOL:${GALLOP_WERROR}>:-Werror>)
+target_include_directories(gallop PRIVATE include)
+target_include_directories(gallop SYSTEM PRIVATE
+  "${LIBTORCH}/include" "${LIBTORCH}/include/torch/csrc/api/include" src/gloo_stubs)
+
+# An old-style rpath also covers libtorch's own dependencies, such as the newer libstdc++ beside it.
+target_link_options(gallop PRIVATE LINKER:--disable-new-dtags LINKER:--no-as-needed)
+target_link_libraries(gallop PRIVATE
+  "${LIBTORCH}/lib/libtorch_cpu.so" "${LIBTORCH}/lib/libc10.so" ${CMAKE_DL_LIBS})
+
+if(EXISTS "${LIBTORCH}/lib/libtorch_cuda.so")
+  # CUDA's headers: conda's place, a wheel's place, or an installed toolkit.
+  file(GLOB cuda_includes
+    "${LIBTORCH}/targets/*/include" "${LIBTORCH}/../nvidia/*/include" "$ENV{CUDA_HOME}/include/cuda.h"
+    /usr/local/cuda/include)
+  list(TRANSFORM cuda_includes REPLACE "/cuda\\.h$" "")
+  target_include_directories(gallop SYSTEM PRIVATE ${cuda_includes})
+  target_compile_definitions(gallop PRIVATE GALLOP_CUDA USE_C10D_NCCL)
+  target_link_libraries(gallop PRIVATE
+    "${LIBTORCH}/lib/libtorch_cuda.so" "${LIBTORCH}/lib/libc10_cuda.so")
+endif()

@@ -1,0 +1,79 @@
+// The C ABI between Go and the shim.
+//
+// Every operator and every shim function is reached through one entry, call. Arguments and results
+// cross as a flat run of 64-bit words, which holds no Go pointer. A value starts with a word whose
+// low byte is its tag and whose other bits are called aux below.
+#ifndef GALLOP_H_
+#define GALLOP_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define GALLOP_ABI_VERSION 1
+
+enum gallop_tag {
+  GALLOP_NONE,
+  GALLOP_BOOL,           // aux is the value
+  GALLOP_INT,            // one word follows
+  GALLOP_FLOAT,          // one word follows
+  GALLOP_COMPLEX,        // two words follow
+  GALLOP_STRING,         // aux bytes follow, padded to whole words
+  GALLOP_TENSOR,         // a handle follows; in a result, aux is its bytes on an accelerator
+  GALLOP_OBJECT,         // a handle follows
+  GALLOP_DTYPE,          // aux is c10::ScalarType + 1
+  GALLOP_DEVICE,         // aux is c10::DeviceType << 8 | (index + 1)
+  GALLOP_LAYOUT,         // aux is c10::Layout
+  GALLOP_MEMORY_FORMAT,  // aux is c10::MemoryFormat
+  GALLOP_LIST,           // aux values follow
+  GALLOP_NAMED,          // a string and a value follow
+  GALLOP_CALLBACK,       // the id of a Go function follows
+};
+
+#define GALLOP_REPLY_WORDS 60
+
+// What a call hands back. The caller owns every handle in it.
+typedef struct {
+  uintptr_t thread_token;  // the calling thread's token
+  int64_t cpu_bytes;       // bytes that CPU tensors hold now
+  size_t length;           // in words
+  uintptr_t overflow;      // if not 0, malloc'd memory that holds the words instead
+  uint64_t words[GALLOP_REPLY_WORDS];
+} gallop_reply;
+
+// What the shim calls in Go.
+typedef struct {
+  // Runs a Go function, which owns the handles in args. Before it returns, it passes `pending` and
+  // its results to the shim function "callback.finish".
+  void (*invoke)(uintptr_t id, uintptr_t pending, uint64_t* args, size_t length);
+  // Says that the shim no longer refers to a Go function.
+  void (*forget)(uintptr_t id);
+} gallop_host;
+
+typedef struct {
+  const char* source_hash;
+  // Must be called once, before the other entries.
+  void (*init)(gallop_host host);
+  // Calls a function and returns 0, or else returns 1 with a message as the only result. Function
+  // 0 finds the others: it takes a name, and a list of parameter names or none. The shim does not
+  // keep `data`, a buffer that some functions read or fill.
+  int (*call)(uintptr_t function, const uint64_t* args, size_t length, void* data, size_t size,
+              gallop_reply* reply);
+  // Gives up handles. An object's handle is odd, a tensor's even.
+  void (*release)(const uintptr_t* handles, size_t count);
+  // A value kept for each thread, 0 at first. Go sets it while a goroutine is pinned there.
+  uintptr_t (*thread_token)(void);
+  void (*set_thread_token)(uintptr_t token);
+} gallop_api;
+
+// The library's only symbol. Returns null if it does not speak this version.
+const gallop_api* gallop_get_api(uint32_t version);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif  // GALLOP_H_
