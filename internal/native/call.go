@@ -1,0 +1,100 @@
+package native
+
+import (
+	"errors"
+	"runtime"
+	"sync"
+)
+
+// Call is one call being made: Begin, the arguments in order, Run, the results in order, End.
+type Call struct {
+	function  *Func
+	args      []uint64
+	data      []byte
+	held      []*handle
+	callbacks []uintptr
+	err       error // the first bad argument
+
+	reply   *reply
+	results []uint64 // those not read yet
+	thread  *thread  // nil unless the goroutine is pinned
+	strayed bool     // whether a result went to the garbage collector
+}
+
+var calls = sync.Pool{New: func() any { return &Call{reply: new(reply)} }}
+
+// Begin starts a call of f.
+func (f *Func) Begin() *Call {
+	c := calls.Get().(*Call)
+	c.function = f
+	return c
+}
+
+// Run makes the call. If that fails, it ends the call and panics with a *torch.Error.
+func (c *Call) Run() {
+	if err := c.try(); err != nil {
+		c.End()
+		panic(err)
+	}
+}
+
+// End finishes a call whose results have all been read.
+func (c *Call) End() {
+	c.letGo()
+	for _, id := range c.callbacks {
+		forget(id) // the shim never saw them
+	}
+	strayed, cpuBytes := c.strayed, c.reply.cpuBytes()
+	*c = Call{args: c.args[:0], held: c.held, reply: c.reply}
+	calls.Put(c)
+	if strayed {
+		relieve(cpuBytes)
+	}
+}
+
+func (c *Call) try() error {
+	f := c.function
+	address, err := f.resolve()
+	if err != nil {
+		return binding.Error(err)
+	}
+	if err = c.err; err == nil {
+		if f.operator {
+			kernels.enter()
+			defer kernels.leave()
+		}
+		err = c.send(address)
+	}
+	if err != nil {
+		return binding.Error(f.wrap(err))
+	}
+	return nil
+}
+
+func (c *Call) send(address uintptr) error {
+	if observe := observer.Load(); observe != nil && address != 0 {
+		if err := (*observe)(c.describe()); err != nil {
+			return err
+		}
+	}
+	c.callbacks = nil
+	results, ok := c.reply.invoke(address, c.args, c.data)
+	c.results, c.thread = results, threadFor(c.reply.token())
+	c.letGo()
+	if !ok {
+		return errors.New(c.NextString())
+	}
+	return nil
+}
+
+func (c *Call) letGo() {
+	for i, h := range c.held {
+		h.letGo()
+		c.held[i] = nil
+	}
+	c.held = c.held[:0]
+}
+
+// kernels bounds the operators that run at once. Go starts a thread for each goroutine that is in a
+// long native call, and never ends it.
+var kernels = newGate(max(8, runtime.GOMAXPROCS(0)))

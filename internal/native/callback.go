@@ -1,0 +1,56 @@
+package native
+
+// #include <stddef.h>
+// #include <stdint.h>
+import "C"
+
+import (
+	"fmt"
+	"runtime/cgo"
+	"runtime/debug"
+	"unsafe"
+)
+
+// Callback is a Go function that the shim may keep and call later, from any thread. It runs in a
+// scope of its own, which owns its tensor arguments. A panic in it becomes a C++ exception, and so
+// the error of the call that led to it.
+type Callback func(args Values) (results []any)
+
+var finishCallback = NewFunc("callback.finish")
+
+func (c *Call) callback(f Callback) {
+	if f == nil {
+		c.none()
+		return
+	}
+	id := uintptr(cgo.NewHandle(f))
+	c.callbacks = append(c.callbacks, id)
+	c.args = append(c.args, tagCallback, uint64(id))
+}
+
+func forget(id uintptr) { cgo.Handle(id).Delete() }
+
+//export gallopForget
+func gallopForget(id C.uintptr_t) { forget(uintptr(id)) }
+
+//export gallopInvoke
+func gallopInvoke(id, pending C.uintptr_t, args *C.uint64_t, length C.size_t) {
+	// The operator that called us may hold the last place, which our own operators would wait for.
+	kernels.leave()
+	defer kernels.enter()
+	Scope(func(s Spare) {
+		// Nothing may unwind through the C++ frames below.
+		defer func() {
+			if p := recover(); p != nil {
+				_, _ = finishCallback.Try(int(pending), describePanic(p))
+			}
+		}()
+		in := Call{results: unsafe.Slice((*uint64)(args), length), thread: s.thread}
+		results := cgo.Handle(id).Value().(Callback)(in.rest())
+		finishCallback.Call(append([]any{int(pending), nil}, results...)...)
+	})
+}
+
+func describePanic(p any) string {
+	return fmt.Sprintf("a Go function that libtorch called panicked: %v\n\n%s", p, debug.Stack())
+}
