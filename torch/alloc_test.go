@@ -1,0 +1,21 @@
+//go:build !race
+
+// The race detector's sync.Pool drops items on purpose, so allocations cannot be counted under it.
+
+package torch_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gallop-ml/gallop/torch"
+)
+
+func TestAnOperatorInAScopeAllocatesOnce(t *testing.T) {
+	x, factor := torch.Ones([]int{4}), 0.0
+	torch.Scope(func() {
+		require.LessOrEqual(t, testing.AllocsPerRun(1000, func() { x.Add(x) }), 1.0)
+		require.LessOrEqual(t, testing.AllocsPerRun(1000, func() { factor++; x.MulScalar(factor) }), 1.0)
+	})
+}
