@@ -1,0 +1,154 @@
+# shellcheck shell=bash
+# Sourced by the scripts. Each need_* function installs one thing, if it is not there yet, and sets
+# the variable that names it. Nothing needs root, and everything goes under GALLOP_HOME.
+set -euo pipefail
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+dev=${GALLOP_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/gallop}/dev
+[[ $dev == /* ]] || dev=$PWD/$dev
+# Tests run in their own folders, where a relative path would mean something else.
+[[ -z ${GALLOP_HOME:-} ]] || export GALLOP_HOME=${dev%/dev}
+
+torch_version=2.14.1
+reference_packages=(accelerate==1.13.0 transformers==5.9.0 safetensors numpy)
+tensorboard=tensorboard==2.21.0
+
+say() { printf '==> %s\n' "$*" >&2; }
+die() {
+  printf '%s: %s\n' "${0##*/}" "$*" >&2
+  exit 1
+}
+first_on_path() { type -P "$@" | sed -n 1p || true; }
+
+command -v go >/dev/null || die "Go is not on the PATH: install Go 1.26 or later"
+conda=$(first_on_path micromamba mamba conda)
+
+# provide NAME COMMAND... fills $dev/NAME by calling COMMAND with that folder as its first argument.
+# It starts afresh if the last try was interrupted or had other arguments.
+provide() {
+  local dir=$dev/$1 command=$2
+  shift 2
+  mkdir -p "$dev"
+  (
+    if command -v flock >/dev/null; then flock 9; fi
+    [[ -f $dir/.recipe && $(<"$dir/.recipe") == "$command $*" ]] && exit
+    say "Installing $dir"
+    rm -rf "$dir"
+    mkdir -p "$dir.tmp" # /tmp is often too small for the wheels
+    trap 'rm -rf "$dir.tmp"' EXIT
+    TMPDIR=$dir.tmp "$command" "$dir" "$@" >&2
+    echo "$command $*" >"$dir/.recipe"
+  ) 9>"$dir.lock"
+}
+
+# conda_env DIR SPEC... installs from conda-forge: with a client, else with conda's Python library.
+conda_env() {
+  local dir=$1
+  shift
+  if [[ -n $conda ]]; then
+    "$conda" create --yes --quiet --prefix "$dir" --override-channels --channel conda-forge "$@"
+  else
+    provide rattler python_env py-rattler==0.28.0
+    "$dev/rattler/bin/python" "$root/scripts/conda_install.py" "$dir" "$@"
+  fi
+}
+
+pip_install() {
+  local dir=$1
+  shift
+  PIP_USER=0 PIP_ROOT_USER_ACTION=ignore "$dir/bin/python" -m pip install --no-input --no-compile "$@"
+}
+
+# python_env DIR [PACKAGE...] makes a Python environment with packages from pip.
+python_env() {
+  local dir=$1 python
+  shift
+  python=$(first_on_path python3 python)
+  if [[ -n $conda ]]; then
+    conda_env "$dir" python=3.13 pip
+  elif [[ -z $python ]]; then
+    die "set-up needs a conda client (micromamba, mamba, conda) or Python on the PATH"
+  elif ! "$python" -m venv "$dir"; then # Debian splits off the part that installs pip
+    "$python" -m venv --clear --without-pip "$dir"
+    "$python" -m pip --python "$dir/bin/python" install pip ||
+      die "$python cannot make an environment with pip: install python3-venv, or a conda client"
+  fi
+  (($# == 0)) || pip_install "$dir" --quiet "$@"
+}
+
+# conda_reference DIR SPEC... is an environment for the tests around conda-forge's PyTorch.
+conda_reference() {
+  conda_env "$1" python=3.13 pip "${@:2}"
+  pip_install "$1" --quiet "$tensorboard" # conda-forge's conflicts with its PyTorch over protobuf
+}
+
+# cpu_wheel_reference DIR TORCH PACKAGE... is the same around a wheel, a CPU one if it can be had.
+cpu_wheel_reference() {
+  local index=${GALLOP_CPU_WHEELS-https://download.pytorch.org/whl/cpu}
+  python_env "$1"
+  if [[ -n $index ]] && ! pip_install "$1" --no-deps --retries 1 --timeout 15 --index-url "$index" "$2+cpu"; then
+    say "No CPU wheel could be had. The standard wheel works too."
+  fi
+  pip_install "$1" "${@:2}"
+}
+
+# need_tool builds the gallop tool as $gallop.
+need_tool() {
+  gallop=$root/bin/gallop
+  go -C "$root" build -o "$gallop" ./cmd/gallop
+}
+
+# need_runtime [SETUP FLAG...] installs a runtime, unless GALLOP_RUNTIME names one.
+need_runtime() {
+  need_tool
+  [[ -n ${GALLOP_RUNTIME:-} ]] || "$gallop" setup "$@" >&2
+}
+
+# need_reference [SETUP FLAG...] sets GALLOP_TEST_PYTHON to a PyTorch, and builds the runtime on
+# that PyTorch's own libtorch, since results are compared bit for bit.
+need_reference() {
+  if [[ -z ${GALLOP_TEST_PYTHON:-} ]]; then
+    if [[ -n $conda ]]; then
+      provide reference conda_reference "pytorch=$torch_version=cpu*" "${reference_packages[@]}"
+    else
+      provide reference cpu_wheel_reference "torch==$torch_version" "${reference_packages[@]}" "$tensorboard"
+    fi
+    export GALLOP_TEST_PYTHON=$dev/reference/bin/python
+  fi
+  need_runtime --python "$GALLOP_TEST_PYTHON" "$@"
+}
+
+# debian_package DIR NAME unpacks a package. It keeps its own package lists, so it needs no root.
+debian_package() {
+  local apt=(apt-get -qq -o "Dir::State::Lists=$TMPDIR/lists" -o "Dir::Cache=$TMPDIR/cache"
+    -o "APT::Sandbox::User=$(id -un)")
+  mkdir -p "$TMPDIR/lists/partial" "$TMPDIR/cache/archives/partial"
+  "${apt[@]}" update || true # one unreachable source need not be the one that has the package
+  (cd "$TMPDIR" && "${apt[@]}" download "$2") || die "cannot download Debian's $2. $3"
+  dpkg-deb --extract "$TMPDIR/$2"_*.deb "$1"
+}
+
+# need_fashion_mnist sets GALLOP_TEST_FASHION_MNIST to a folder of its four IDX files.
+need_fashion_mnist() {
+  local installed=/usr/share/datasets/fashion-mnist
+  local advice="Put Fashion-MNIST's four .gz files (github.com/zalandoresearch/fashion-mnist) in a folder, and name it in GALLOP_TEST_FASHION_MNIST."
+  [[ -z ${GALLOP_TEST_FASHION_MNIST:-} ]] || return 0
+  export GALLOP_TEST_FASHION_MNIST=$installed
+  [[ ! -f $installed/train-images-idx3-ubyte.gz ]] || return 0
+  command -v apt-get >/dev/null || die "this system has no package of Fashion-MNIST. $advice"
+  provide fashion-mnist debian_package dataset-fashion-mnist "$advice"
+  GALLOP_TEST_FASHION_MNIST=$dev/fashion-mnist$installed
+}
+
+# need_s3_server sets GALLOP_TEST_WEED to SeaweedFS's program.
+need_s3_server() {
+  [[ -z ${GALLOP_TEST_WEED:-} ]] || return 0
+  provide seaweedfs conda_env seaweedfs=4.18
+  export GALLOP_TEST_WEED=$dev/seaweedfs/bin/weed
+}
+
+# modules prints the folder of each Go module in the repository.
+modules() {
+  (cd "$root" && find . \( -name testdata -o -name '.?*' -o -path ./build \) -prune -o -name go.mod -print) |
+    sed 's,/go.mod$,,' | sort
+}
