@@ -46,7 +46,7 @@ conda_env() {
   local dir=$1
   shift
   if [[ -n $conda ]]; then
-    "$conda" create --yes --quiet --prefix "$dir" --override-channels --channel conda-forge "$@"
+    "$conda" create --yes --prefix "$dir" --override-channels --channel conda-forge "$@"
   else
     provide rattler python_env py-rattler==0.28.0
     "$dev/rattler/bin/python" "$root/scripts/conda_install.py" "$dir" "$@"

@@ -92,6 +92,7 @@ var load = sync.OnceValues(func() (string, error) {
 		}
 		return "", fmt.Errorf("%w: %s (go run github.com/gallop-ml/gallop/cmd/gallop setup)", err, remedy)
 	}
+	home.Hold(dir)
 	C.init_shim()
 	return path, nil
 })
