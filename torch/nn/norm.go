@@ -1,0 +1,185 @@
+package nn
+
+import (
+	"math"
+
+	"github.com/gallop-ml/gallop/internal/hook"
+	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/torch"
+)
+
+var (
+	opBatchNorm = native.NewOp("aten::batch_norm")
+	opLayerNorm = native.NewOp("aten::layer_norm")
+	opGroupNorm = native.NewOp("aten::group_norm")
+	opRMSNorm   = native.NewOp("aten::rms_norm")
+)
+
+// BatchNorm normalises each channel over the batch and any further dimensions. It stands for
+// PyTorch's BatchNorm1d, 2d and 3d.
+type BatchNorm struct {
+	Mode
+	Weight, Bias *torch.Tensor // [channels], or nil
+
+	RunningMean       *torch.Tensor `nn:",buffer"`
+	RunningVar        *torch.Tensor `nn:",buffer"`
+	NumBatchesTracked *torch.Tensor `nn:",buffer"`
+
+	channels      int
+	momentum, eps float64
+	cumulative    bool
+	hook          hook.BatchNorm
+}
+
+func init() { hook.SetBatchNorm = func(layer any, h hook.BatchNorm) { layer.(*BatchNorm).hook = h } }
+
+// NewBatchNorm returns a layer for [batch, channels, ...] inputs. It takes [WithEps] (1e-5),
+// [WithMomentum], [WithCumulativeAverage], [WithTrackRunningStats], [WithAffine] and [WithBias].
+func NewBatchNorm(channels int, options ...Option) *BatchNorm {
+	s := settings{of: "NewBatchNorm", options: options}
+	s.atLeast(1, "the number of channels", channels)
+	b := &BatchNorm{
+		channels:   channels,
+		eps:        s.between(math.SmallestNonzeroFloat64, math.Inf(1), "WithEps", setting(&s, "WithEps", 1e-5)),
+		momentum:   s.between(0, 1, "WithMomentum", setting(&s, "WithMomentum", 0.1)),
+		cumulative: setting(&s, "WithCumulativeAverage", false),
+	}
+	track, f := setting(&s, "WithTrackRunningStats", true), s.factory()
+	b.Weight, b.Bias = s.finishAffine(f, channels)
+	if track {
+		b.RunningMean = f.empty(channels).ZeroInPlace()
+		b.RunningVar = f.empty(channels).FillScalarInPlace(1)
+		b.NumBatchesTracked = torch.Zeros([]int{}, torch.Int64, f.device).Keep()
+	}
+	return b
+}
+
+// finishAffine reads a normalisation's last options, and makes the weight and bias that they ask for.
+func (s *settings) finishAffine(f factory, shape ...int) (weight, bias *torch.Tensor) {
+	affine, hasBias := setting(s, "WithAffine", true), setting(s, "WithBias", true)
+	s.finish()
+	if affine {
+		weight = f.full(1, shape...)
+	}
+	if affine && hasBias {
+		bias = f.full(0, shape...)
+	}
+	return weight, bias
+}
+
+func (s *settings) eps(fallback float64) float64 {
+	return s.between(0, math.Inf(1), "WithEps", setting(s, "WithEps", fallback))
+}
+
+// Forward normalises x. In training mode it uses the batch's statistics, and updates the running ones.
+func (b *BatchNorm) Forward(x *torch.Tensor) *torch.Tensor {
+	shape, training := x.Shape(), b.Training()
+	if b.channels == 0 {
+		notConstructed("BatchNorm")
+	}
+	if len(shape) < 2 || shape[1] != b.channels {
+		native.Fail("BatchNorm: the input must be [batch, %d, ...], not %v", b.channels, shape)
+	}
+	hooked, ownStats := training && b.hook != nil, training || b.RunningMean == nil
+	if ownStats && !hooked && product(shape) == b.channels {
+		native.Fail("BatchNorm: an input of shape %v has one value a channel, and so no variance: use a larger batch, or Eval", shape)
+	}
+	momentum := b.momentum
+	if training && b.NumBatchesTracked != nil {
+		b.NumBatchesTracked.AddScalarInPlace(1)
+		if b.cumulative {
+			momentum = 1 / b.NumBatchesTracked.Item()
+		}
+	}
+	if hooked {
+		return b.hook(x, b.Weight, b.Bias, b.RunningMean, b.RunningVar, momentum, b.eps)
+	}
+	return call(opBatchNorm, x, b.Weight, b.Bias, b.RunningMean, b.RunningVar, ownStats, momentum, b.eps, true)
+}
+
+// LayerNorm gives the last dimensions a mean of 0 and a variance of 1.
+type LayerNorm struct {
+	Weight, Bias *torch.Tensor // or nil
+
+	shape []int
+	eps   float64
+}
+
+// NewLayerNorm returns a layer for inputs that end in this shape. It takes [WithEps] (1e-5),
+// [WithAffine] and [WithBias].
+func NewLayerNorm[S Size](shape S, options ...Option) *LayerNorm {
+	s := settings{of: "NewLayerNorm", options: options}
+	l := &LayerNorm{shape: s.normalizedShape(sizesOf(shape)), eps: s.eps(1e-5)}
+	l.Weight, l.Bias = s.finishAffine(s.factory(), l.shape...)
+	return l
+}
+
+func (s *settings) normalizedShape(shape []int) []int {
+	s.atLeast(1, "the number of dimensions", len(shape))
+	s.atLeast(1, "a size", shape...)
+	return shape
+}
+
+// Forward normalises x.
+func (l *LayerNorm) Forward(x *torch.Tensor) *torch.Tensor {
+	return call(opLayerNorm, x, l.shape, l.Weight, l.Bias, l.eps)
+}
+
+// RMSNorm divides the last dimensions by their root mean square.
+type RMSNorm struct {
+	Weight *torch.Tensor // or nil
+
+	shape []int
+	eps   any // nil leaves it to the input's dtype
+}
+
+// NewRMSNorm returns a layer for inputs that end in this shape. It takes [WithEps] (by default the
+// machine epsilon of the type that it computes in) and [WithAffine].
+func NewRMSNorm[S Size](shape S, options ...Option) *RMSNorm {
+	s := settings{of: "NewRMSNorm", options: options}
+	r := &RMSNorm{shape: s.normalizedShape(sizesOf(shape))}
+	if eps, given := lookUp[float64](&s, "WithEps"); given {
+		r.eps = s.between(0, math.Inf(1), "WithEps", eps)
+	}
+	affine, f := setting(&s, "WithAffine", true), s.factory()
+	s.finish()
+	if affine {
+		r.Weight = f.full(1, r.shape...)
+	}
+	return r
+}
+
+// Forward normalises x.
+func (r *RMSNorm) Forward(x *torch.Tensor) *torch.Tensor {
+	return call(opRMSNorm, x, r.shape, r.Weight, r.eps)
+}
+
+// GroupNorm normalises each sample over groups of channels. With as many groups as channels, it is
+// instance normalisation.
+type GroupNorm struct {
+	Weight, Bias *torch.Tensor // [channels], or nil
+
+	groups int
+	eps    float64
+}
+
+// NewGroupNorm returns a layer for [batch, channels, ...] inputs. It takes [WithEps] (1e-5),
+// [WithAffine] and [WithBias].
+func NewGroupNorm(groups, channels int, options ...Option) *GroupNorm {
+	s := settings{of: "NewGroupNorm", options: options}
+	s.atLeast(1, "the number of groups or channels", groups, channels)
+	if channels%groups != 0 {
+		s.fail("%d groups do not divide %d channels", groups, channels)
+	}
+	g := &GroupNorm{groups: groups, eps: s.eps(1e-5)}
+	g.Weight, g.Bias = s.finishAffine(s.factory(), channels)
+	return g
+}
+
+// Forward normalises x.
+func (g *GroupNorm) Forward(x *torch.Tensor) *torch.Tensor {
+	if g.groups == 0 {
+		notConstructed("GroupNorm")
+	}
+	return call(opGroupNorm, x, g.groups, g.Weight, g.Bias, g.eps)
+}

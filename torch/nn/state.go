@@ -1,0 +1,152 @@
+package nn
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/gallop-ml/gallop/torch"
+)
+
+// StateDict returns the model's parameters and persistent buffers, a tied one under each of its
+// names. The handles are the model's own: do not free them, and clone those that must not change.
+func StateDict(model any) map[string]*torch.Tensor {
+	dict := map[string]*torch.Tensor{}
+	for _, e := range survey(model).tensors {
+		if e.role != nonPersistentRole {
+			dict[e.Name] = e.Tensor
+		}
+	}
+	return dict
+}
+
+// Skipped lists the keys that a lenient [LoadStateDict] passed over.
+type Skipped struct {
+	Missing    []string // in the model only, in its order
+	Unexpected []string // in the state dict only, sorted
+}
+
+// LoadStateDict copies a state dict into a model, whose tensors keep their dtype and device. One
+// name is enough for a tied tensor; if it is given under several, their values must agree.
+//
+// The error names every missing or unexpected key and every wrong shape, and the model is then
+// unchanged. It takes [WithLenient].
+func LoadStateDict(model any, dict map[string]*torch.Tensor, options ...Option) error {
+	return torch.Try(func() {
+		s := settings{of: "LoadStateDict", options: options}
+		report, lenient := lookUp[*Skipped](&s, "WithLenient")
+		s.finish()
+
+		copies, skipped, problems := planLoad(survey(model), dict)
+		if !lenient && len(skipped.Missing) > 0 {
+			problems = append(problems, "missing keys: "+strings.Join(skipped.Missing, ", "))
+		}
+		if !lenient && len(skipped.Unexpected) > 0 {
+			problems = append(problems, "unexpected keys: "+strings.Join(skipped.Unexpected, ", "))
+		}
+		if len(problems) > 0 {
+			s.fail("the state dict does not fit %T, so nothing was loaded:\n\t%s", model, strings.Join(problems, "\n\t"))
+		}
+		torch.NoGrad(func() { torch.Scope(func() { runLoad(copies) }) })
+		if report != nil {
+			*report = skipped
+		}
+	})
+}
+
+type transfer struct {
+	key      string
+	from, to *torch.Tensor
+}
+
+func planLoad(inv *inventory, dict map[string]*torch.Tensor) (copies []transfer, skipped Skipped, problems []string) {
+	wanted := slices.DeleteFunc(inv.tensors, func(e entry) bool { return e.role == nonPersistentRole })
+	unused := maps.Clone(dict)
+	first := map[*torch.Tensor]transfer{}
+	for _, e := range wanted {
+		from, ok := dict[e.Name]
+		if !ok {
+			continue
+		}
+		delete(unused, e.Name)
+		earlier, tied := first[e.Tensor]
+		next := transfer{e.Name, from, e.Tensor}
+		var problem error
+		if err := torch.Try(func() {
+			if problem = next.check(); problem == nil && tied && earlier.check() == nil && !sameValues(earlier.from, from) {
+				problem = fmt.Errorf("the model ties it to %s, but their values differ", earlier.key)
+			}
+		}); err != nil {
+			problem = err
+		}
+		if problem != nil {
+			problems = append(problems, fmt.Sprintf("%s: %v", e.Name, problem))
+		}
+		if !tied {
+			first[e.Tensor] = next
+			copies = append(copies, next)
+		}
+	}
+	for _, e := range wanted {
+		if _, ok := first[e.Tensor]; !ok {
+			skipped.Missing = append(skipped.Missing, e.Name)
+		}
+	}
+	skipped.Unexpected = slices.Sorted(maps.Keys(unused))
+	return copies, skipped, problems
+}
+
+// check finds what would make the copy fail or lose data, before any copy is made.
+func (c transfer) check() error {
+	if c.from == nil {
+		return errors.New("the tensor is nil")
+	}
+	from, to := c.from.DType(), c.to.DType()
+	switch {
+	case !slices.Equal(c.from.Shape(), c.to.Shape()):
+		return fmt.Errorf("the shape is %v, but the model's is %v", c.from.Shape(), c.to.Shape())
+	case c.from.Device() == torch.Meta || c.to.Device() == torch.Meta:
+		return errors.New("a tensor on the meta device has no elements")
+	case c.from.Layout() != c.to.Layout():
+		return errors.New("the layout differs from the model's: make both tensors dense")
+	case from.IsComplex() && !to.IsComplex() || from.IsFloatingPoint() && !isDifferentiable(to):
+		return fmt.Errorf("the dtype is %s, which the model's %s cannot hold", from, to)
+	case c.to.Layout() != torch.Strided || c.to.Numel() == 0:
+		return nil
+	}
+	for dim, stride := range c.to.Strides() {
+		if stride == 0 && c.to.Size(dim) > 1 {
+			return errors.New("the model's tensor is an expanded view, which cannot be written: clone it")
+		}
+	}
+	torch.Scope(func() { // only libtorch knows which dtypes it converts: try one element
+		ones := slices.Repeat([]int{1}, c.from.Dim())
+		torch.Empty(ones, to).CopyInPlace(call(opAsStrided, c.from.Detach(), ones, ones))
+	})
+	return nil
+}
+
+func sameValues(a, b *torch.Tensor) bool {
+	return a == b || torch.Tidy(func() bool {
+		a, b := a.Detach(), b.Detach().To(a.Device(), a.DType())
+		return a.Equal(b) || a.Eq(b).LogicalOr(a.IsNaN().LogicalAnd(b.IsNaN())).All().Item() == 1
+	})
+}
+
+func runLoad(copies []transfer) {
+	// A dict that permutes the model's own tensors must be read before any of them is written.
+	written := map[*torch.Tensor]bool{}
+	for _, c := range copies {
+		written[c.to] = true
+	}
+	for i, c := range copies {
+		if c.from != c.to && written[c.from] {
+			copies[i].from = c.from.Clone()
+		}
+	}
+	for _, c := range copies {
+		about(c.key, func() { c.to.CopyInPlace(c.from) })
+	}
+}
