@@ -1,7 +1,6 @@
 package native
 
 import (
-	"errors"
 	"runtime"
 	"sync"
 )
@@ -82,7 +81,7 @@ func (c *Call) send(address uintptr) error {
 	c.results, c.thread = results, threadFor(c.reply.token())
 	c.letGo()
 	if !ok {
-		return errors.New(c.NextString())
+		return panics.errorFor(c.NextString())
 	}
 	return nil
 }

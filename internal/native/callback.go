@@ -5,15 +5,13 @@ package native
 import "C"
 
 import (
-	"fmt"
 	"runtime/cgo"
-	"runtime/debug"
 	"unsafe"
 )
 
 // Callback is a Go function that the shim may keep and call later, from any thread. It runs in a
 // scope of its own, which owns its tensor arguments. A panic in it becomes a C++ exception, and so
-// the error of the call that led to it.
+// the error of the call that led to it, which wraps the panic's value if that is an error.
 type Callback func(args Values) (results []any)
 
 var finishCallback = NewFunc("callback.finish")
@@ -42,15 +40,11 @@ func gallopInvoke(id, pending C.uintptr_t, args *C.uint64_t, length C.size_t) {
 		// Nothing may unwind through the C++ frames below.
 		defer func() {
 			if p := recover(); p != nil {
-				_, _ = finishCallback.Try(int(pending), describePanic(p))
+				_, _ = finishCallback.Try(int(pending), panics.describe(p))
 			}
 		}()
 		in := Call{results: unsafe.Slice((*uint64)(args), length), thread: s.thread}
 		results := cgo.Handle(id).Value().(Callback)(in.rest())
 		finishCallback.Call(append([]any{int(pending), nil}, results...)...)
 	})
-}
-
-func describePanic(p any) string {
-	return fmt.Sprintf("a Go function that libtorch called panicked: %v\n\n%s", p, debug.Stack())
 }

@@ -1,0 +1,138 @@
+package torch
+
+import (
+	"slices"
+
+	"github.com/gallop-ml/gallop/internal/native"
+)
+
+// Function is an operation with a gradient of your own, like a torch.autograd.Function. Values other
+// than tensors reach its two passes as the variables that they close over.
+//
+// Each pass runs in a [Scope] of its own, so tensors go from one to the other through
+// [FunctionContext.Save]. A panic in either becomes the [*Error] of the Apply or Backward that ran
+// it, which wraps the panic's value if that is an error.
+type Function struct {
+	// Forward computes the outputs, with recording off. Inputs and outputs may be nil.
+	Forward func(ctx *FunctionContext, inputs []*Tensor) []*Tensor
+	// Backward takes a gradient for each output and returns one for each input, or nil where there is
+	// none. It can itself be differentiated if it uses only its arguments and saved inputs or outputs.
+	// On a GPU it runs on another goroutine.
+	Backward func(ctx *FunctionContext, grads []*Tensor) []*Tensor
+	// NilGrads passes Backward nil, not zeros, for an output that got no gradient.
+	NilGrads bool
+}
+
+var (
+	applyFunction         = native.NewFunc("function.apply")
+	saveForBackward       = native.NewFunc("function.save")
+	markDirty             = native.NewFunc("function.mark_dirty")
+	markNonDifferentiable = native.NewFunc("function.mark_non_differentiable")
+)
+
+// Apply runs Forward, and records the call for autograd.
+func (f Function) Apply(inputs ...*Tensor) []*Tensor {
+	if f.Forward == nil || f.Backward == nil {
+		native.Fail("Function.Apply: the function needs both Forward and Backward")
+	}
+	in, out := slotsOf(inputs), slots(nil)
+	recording := IsGradEnabled()
+	needed := make([]bool, len(inputs))
+	for i, input := range inputs {
+		needed[i] = recording && input != nil && input.RequiresGrad()
+	}
+	forward := func(args native.Values) []any {
+		ctx := &FunctionContext{marks: args.Object(0), needed: needed}
+		defer ctx.endForward()
+		outputs := f.Forward(ctx, spread(in, tensorsAt(args, 1)))
+		out = slotsOf(outputs)
+		return []any{out.gather(outputs)}
+	}
+	backward := func(args native.Values) []any {
+		ctx := &FunctionContext{saved: tensorsAt(args, 1)}
+		for _, need := range spread(in, args.Ints(2)) {
+			ctx.needed = append(ctx.needed, need != 0)
+		}
+		grads := f.Backward(ctx, spread(out, tensorsAt(args, 0)))
+		if len(grads) != len(in) {
+			native.Fail("Function.Backward returned %d gradients for %d inputs: return nil where there is none", len(grads), len(in))
+		}
+		return []any{in.gather(grads)}
+	}
+	results := applyFunction.Call(in.gather(inputs), native.Callback(forward), native.Callback(backward), !f.NilGrads)
+	return spread(out, tensorsAt(results, 0))
+}
+
+func tensorsAt(values native.Values, i int) []*Tensor { return native.As[Tensor](values.Tensors(i)) }
+
+// slots says which tensors of a list are not nil. libtorch sees only those.
+type slots []bool
+
+func slotsOf(tensors []*Tensor) slots {
+	s := make(slots, len(tensors))
+	for i, t := range tensors {
+		s[i] = t != nil
+	}
+	return s
+}
+
+func (s slots) gather(all []*Tensor) []*Tensor {
+	some := make([]*Tensor, 0, len(s))
+	for i, filled := range s {
+		if filled {
+			some = append(some, all[i])
+		}
+	}
+	return some
+}
+
+func spread[T any](s slots, some []T) []T {
+	all := make([]T, len(s))
+	for i, filled := range s {
+		if filled {
+			all[i], some = some[0], some[1:]
+		}
+	}
+	return all
+}
+
+// FunctionContext belongs to one pass of a [Function], and is valid only during it.
+type FunctionContext struct {
+	marks  *native.Object // nil outside Forward
+	saved  []*Tensor
+	needed []bool
+}
+
+func (c *FunctionContext) endForward() {
+	c.marks.Free()
+	c.marks = nil
+}
+
+func (c *FunctionContext) mark(method string, f *native.Func, tensors []*Tensor) {
+	if c.marks == nil {
+		native.Fail("FunctionContext.%s may be called only during Forward", method)
+	}
+	f.Call(c.marks, tensors)
+}
+
+// Save adds tensors, which may be nil, to those that Backward gets from [FunctionContext.Saved].
+func (c *FunctionContext) Save(tensors ...*Tensor) { c.mark("Save", saveForBackward, tensors) }
+
+// Saved returns, during Backward, what Forward saved.
+func (c *FunctionContext) Saved() []*Tensor { return slices.Clone(c.saved) }
+
+// NeedsInputGrad reports whether anything will use the gradient of input i.
+func (c *FunctionContext) NeedsInputGrad(i int) bool {
+	if i < 0 || i >= len(c.needed) {
+		native.Fail("NeedsInputGrad(%d): the function has %d inputs", i, len(c.needed))
+	}
+	return c.needed[i]
+}
+
+// MarkDirty says that Forward changed these inputs in place. It must also return them.
+func (c *FunctionContext) MarkDirty(inputs ...*Tensor) { c.mark("MarkDirty", markDirty, inputs) }
+
+// MarkNonDifferentiable says that these outputs have no gradient.
+func (c *FunctionContext) MarkNonDifferentiable(outputs ...*Tensor) {
+	c.mark("MarkNonDifferentiable", markNonDifferentiable, outputs)
+}
