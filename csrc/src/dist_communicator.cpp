@@ -1,0 +1,311 @@
+#include "dist_communicator.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/GradMode.h>
+
+#include <thread>
+
+namespace gallop::dist {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Communication is invisible to autograd, as it is in PyTorch.
+struct OutsideAutograd {
+  c10::NoGradGuard no_grad;
+  at::AutoDispatchBelowADInplaceOrView below;
+};
+
+class Work : public c10d::Work {
+ public:
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+  std::vector<at::Tensor> result() override { return future_->value().toTensorVector(); }
+
+  // Completes with what `operation` returns or throws.
+  template <typename F>
+  void complete(const Request& request, F operation) {
+    Tensors made;
+    try {
+      made = operation();
+    } catch (...) {
+      future_->setError(std::current_exception());
+      finish(std::current_exception());
+      return;
+    }
+    if (made.empty() && !request.tensors.empty()) made.push_back(request.tensors[0]);
+    future_->markCompleted(c10::IValue(made));
+    finish();
+  }
+
+ private:
+  const c10::intrusive_ptr<c10::ivalue::Future> future_ =
+      c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+};
+
+bool isTransfer(const Call& call) { return call.kind == Kind::kSend || call.kind == Kind::kRecv; }
+
+}  // namespace
+
+// An operation in progress: the watchdog sees it, and close() waits for it.
+class Communicator::Activity {
+ public:
+  Activity(Communicator& owner, const Call& call) : call(call), owner_(owner) {
+    const std::lock_guard lock(owner_.mutex_);
+    if (owner_.fault_ != Fault::kNone) throw std::runtime_error(owner_.reason_);
+    owner_.activities_.push_back(this);
+  }
+  ~Activity() {
+    const std::lock_guard lock(owner_.mutex_);
+    std::erase(owner_.activities_, this);
+    owner_.idle_.notify_all();
+  }
+  Activity(const Activity&) = delete;
+  Activity& operator=(const Activity&) = delete;
+
+  // Runs one step. Once other ranks are involved they cannot be brought back in step, so any
+  // exception fails the group.
+  template <typename F>
+  auto step(F f) const {
+    try {
+      const OutsideAutograd mode;
+      return f();
+    } catch (const Mismatch& e) {
+      owner_.fail(Fault::kMismatch, e.what(), this);
+      throw;
+    } catch (const c10::Error& e) {
+      owner_.fail(Fault::kTransport, e.what_without_backtrace(), this);
+      throw;
+    } catch (const std::exception& e) {
+      owner_.fail(Fault::kTransport, e.what(), this);
+      throw;
+    }
+  }
+
+  const Call call;
+  const Clock::time_point since = Clock::now();
+
+ private:
+  Communicator& owner_;
+};
+
+// The right to run collectives, which one thread has at a time.
+class Communicator::Turn {
+ public:
+  // The caller has set busy_.
+  explicit Turn(Communicator& owner) : owner_(owner) {}
+  ~Turn() {
+    const std::lock_guard lock(owner_.mutex_);
+    owner_.busy_ = false;
+    (owner_.queue_.empty() ? owner_.idle_ : owner_.work_).notify_all();
+  }
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+
+  // Waits for everything started earlier.
+  static Turn next(Communicator& owner) {
+    std::unique_lock lock(owner.mutex_);
+    owner.idle_.wait(lock, [&] { return !owner.busy_ && owner.queue_.empty(); });
+    owner.busy_ = true;
+    return Turn(owner);
+  }
+
+ private:
+  Communicator& owner_;
+};
+
+Communicator::Communicator(int rank, std::vector<int64_t> names, Transports transports, bool checks,
+                           bool as_pytorch)
+    : rank_(rank),
+      size_(static_cast<int>(names.size())),
+      names_(std::move(names)),
+      checks_(checks),
+      as_pytorch_(as_pytorch),
+      gloo_contexts_(transports.gloo_contexts),
+      has_nccl_(transports.nccl),
+      has_memory_(transports.segment >= 0),
+      gloo_(std::move(transports.gloo)),
+      nccl_(std::move(transports.nccl)),
+      sent_(size_),
+      received_(size_) {
+  if (has_memory_) {
+    memory_ = std::make_unique<SharedMemory>(transports.segment, rank_, names_,
+                                             [this] { checkCollective(); });
+  }
+}
+
+Tensors Communicator::run(const Request& request) {
+  if (isTransfer(request.call) && !onNccl(request.call)) {
+    transfer(request)();
+    return {};
+  }
+  const Turn turn = Turn::next(*this);
+  return execute(request, nullptr);
+}
+
+WorkPtr Communicator::start(Request request, bool eager) {
+  const auto work = c10::make_intrusive<Work>();
+  if (isTransfer(request.call) && !onNccl(request.call)) {
+    // Transfers complete in any order, so each needs a thread to wait on.
+    std::thread([self = shared_from_this(), work, request, finish = transfer(request)]() mutable {
+      work->complete(request, [&] {
+        std::exchange(finish, nullptr)();
+        return Tensors();
+      });
+    }).detach();
+    return work;
+  }
+  // Work on a device must be issued by this thread, whose current stream it follows.
+  if (request.call.device != c10::DeviceType::CPU) {
+    WorkPtr on_stream;
+    work->complete(request, [&] {
+      const Turn turn = Turn::next(*this);
+      return execute(request, &on_stream);
+    });
+    return on_stream ? on_stream : WorkPtr(work);
+  }
+
+  std::unique_lock lock(mutex_);
+  const bool quick = size_ == 1 || (eager && has_memory_ && !request.call.sparse);
+  if (quick && !busy_ && queue_.empty()) {
+    busy_ = true;
+    lock.unlock();
+    const Turn turn(*this);
+    work->complete(request, [&] { return execute(request, nullptr); });
+    return work;
+  }
+  if (!serving_) {
+    std::thread([self = shared_from_this()] { self->serve(); }).detach();
+    serving_ = true;
+  }
+  queue_.emplace_back([this, work, request = std::move(request)] {
+    work->complete(request, [&] { return execute(request, nullptr); });
+  });
+  work_.notify_all();
+  return work;
+}
+
+void Communicator::serve() {
+  for (;;) {
+    std::unique_lock lock(mutex_);
+    work_.wait(lock, [&] { return queue_.empty() ? fault_ != Fault::kNone : !busy_; });
+    if (queue_.empty()) {
+      serving_ = false;
+      return;
+    }
+    busy_ = true;
+    const Turn turn(*this);
+    const auto task = std::move(queue_.front());
+    queue_.pop_front();
+    lock.unlock();
+    task();
+  }
+}
+
+Tensors Communicator::execute(const Request& request, WorkPtr* on_stream) {
+  const Activity activity(*this, request.call);
+  return activity.step([&] {
+    if (isTransfer(request.call)) return dispatch(request, on_stream);
+    ++started_;
+    checkCollective();
+    Tensors made = dispatch(request, on_stream);
+    ++finished_;
+    return made;
+  });
+}
+
+// Takes a place in the order of messages to or from one rank, and returns what completes it.
+std::function<void()> Communicator::transfer(const Request& request) {
+  const auto activity = std::make_shared<Activity>(*this, request.call);
+  return [activity, finish = activity->step([&] { return post(request); })] {
+    activity->step(finish);
+  };
+}
+
+void Communicator::checkCollective() const {
+  if (fault_ != Fault::kNone) {
+    const std::lock_guard lock(mutex_);
+    throw std::runtime_error(reason_);
+  }
+  if (started_ > last_possible_) throw std::runtime_error("a rank has gone");
+}
+
+void Communicator::fail(Fault fault, const std::string& reason, const Activity* in) {
+  const std::lock_guard lock(mutex_);
+  if (fault_ != Fault::kNone) return;
+  reason_ = reason;
+  if (in != nullptr) failed_in_ = in->call;
+  fault_ = fault;
+  work_.notify_all();
+}
+
+Status Communicator::status() const {
+  const std::lock_guard lock(mutex_);
+  Status status;
+  status.fault = fault_;
+  status.reason = reason_;
+  status.started = started_;
+  status.finished = finished_;
+  std::optional<Call> call = failed_in_;
+  if (!call && !activities_.empty()) {
+    call = activities_[0]->call;
+    status.seconds = std::chrono::duration<double>(Clock::now() - activities_[0]->since).count();
+  }
+  if (call) {
+    status.call = call->describe();
+    if (isTransfer(*call)) status.peer = call->root;
+  }
+  return status;
+}
+
+void Communicator::depart(int64_t calls) {
+  const std::lock_guard lock(transports_mutex_);
+  last_possible_ = std::min(last_possible_.load(), calls);
+  if (memory_) memory_->wake();
+}
+
+void Communicator::abort(const std::string& reason) {
+  fail(Fault::kAborted, reason, nullptr);
+  const std::lock_guard lock(transports_mutex_);
+  if (std::exchange(interrupted_, true)) return;
+  if (memory_) memory_->wake();
+  if (gloo_) interruptGloo();
+  if (nccl_) nccl_->abort();
+}
+
+// ProcessGroupGloo cannot be aborted. But when a receive times out, gloo closes every connection of
+// that context and fails whatever waits on them, which is the same thing.
+void Communicator::interruptGloo() {
+  Tensors scratch{at::empty({1}, at::kByte)};
+  for (int context = 0; context < gloo_contexts_; ++context) {
+    // A connection that is closed already fails early and leaves the rest open, so try each.
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer == rank_) continue;
+      try {
+        gloo_->recv(scratch, peer, std::numeric_limits<int>::max() - context)
+            ->wait(std::chrono::milliseconds(1));
+      } catch (const std::exception&) {
+        // That is the aim.
+      }
+    }
+  }
+}
+
+void Communicator::close() {
+  fail(Fault::kAborted, "the group is closed", nullptr);
+  std::unique_lock lock(mutex_);
+  if (!activities_.empty()) {
+    lock.unlock();
+    abort("the group is closed");
+    lock.lock();
+    idle_.wait(lock, [&] { return activities_.empty(); });
+  }
+  lock.unlock();
+
+  const std::lock_guard transports(transports_mutex_);
+  if (nccl_ && !interrupted_) nccl_->shutdown();
+  nccl_.reset();
+  gloo_.reset();
+  memory_.reset();
+}
+
+}  // namespace gallop::dist

@@ -1,0 +1,140 @@
+// The engine behind a process group: it runs operations in order on the transport that suits them,
+// and ends them all when one fails.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <limits>
+#include <mutex>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "dist_request.h"
+#include "shm.h"
+
+namespace gallop::dist {
+
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+
+// Why a group stopped working. Numbered as in torch/dist.
+enum class Fault : uint8_t { kNone, kAborted, kMismatch, kTransport };
+
+// What the watchdog in Go sees. Deadlines and the naming of ranks are its job.
+struct Status {
+  Fault fault = Fault::kNone;
+  std::string reason;
+  int64_t started = 0;   // Collectives begun,
+  int64_t finished = 0;  // and completed.
+  std::string call;      // The operation that failed, or else has run longest, if any.
+  int64_t peer = -1;     // Its other rank, or -1 for a collective.
+  double seconds = 0;
+};
+
+struct Transports {
+  BackendPtr gloo;  // Null in a group of one.
+  int gloo_contexts = 1;
+  BackendPtr nccl;
+  int segment = -1;  // A file for SharedMemory, if the ranks have one.
+};
+
+class Communicator : public std::enable_shared_from_this<Communicator> {
+ public:
+  // `names` holds each member's rank in the whole job. `checks` compares headers before each
+  // collective on gloo and NCCL; shared memory always does. With `as_pytorch`, they see just the
+  // calls that PyTorch would make, so shapes are not exchanged either and must be equal.
+  Communicator(int rank, std::vector<int64_t> names, Transports transports, bool checks,
+               bool as_pytorch);
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  Request request(Kind kind, Tensors tensors, Op op = Op::kSum, int64_t root = 0) const {
+    return {kind, std::move(tensors), op, root, rank_, size_};
+  }
+
+  // Runs an operation on this thread, after the collectives already started, and returns the
+  // tensors that it made.
+  Tensors run(const Request& request);
+  // Starts an operation. The work's result is what it made, or else its first tensor. `eager`
+  // allows it to be run at once where that is quicker than handing it to another thread.
+  WorkPtr start(Request request, bool eager);
+
+  Status status() const;
+  // A rank has gone after completing `calls` collectives, so no later one can complete.
+  void depart(int64_t calls);
+  // Fails every operation, present and future.
+  void abort(const std::string& reason);
+  // Aborts what is still running and releases the transports and the thread.
+  void close();
+
+ private:
+  class Activity;
+  class Turn;
+
+  // dist_communicator.cpp
+  void fail(Fault fault, const std::string& reason, const Activity* in);
+  void checkCollective() const;
+  void interruptGloo();
+  void serve();
+  std::function<void()> transfer(const Request& request);
+  Tensors execute(const Request& request, WorkPtr* on_stream);
+
+  // dist_collectives.cpp
+  std::function<void()> post(const Request& request);
+  bool onNccl(const Call& call) const;
+  c10::Device wire(const Request& request) const;
+  c10d::Backend& backend(const Call& call) const;
+  SharedMemory* memory(const Call& call) const;
+  std::vector<Call> exchange(const Call& call);
+  void compare(const Call& call);
+  Tensors dispatch(const Request& request, WorkPtr* on_stream);
+  Tensors alone(const Request& request);
+  void reduce(const Request& request, WorkPtr* on_stream);
+  void reduceScatter(const Request& request, WorkPtr* on_stream);
+  void broadcast(const Request& request, WorkPtr* on_stream);
+  void allGatherInto(const Request& request, WorkPtr* on_stream);
+  void scatter(const Request& request);
+  Tensors gather(const Request& request);
+  Tensors allToAll(const Request& request);
+  Tensors broadcastValue(const Request& request);
+
+  const int rank_;
+  const int size_;
+  const std::vector<int64_t> names_;
+  const bool checks_;
+  const bool as_pytorch_;
+  const int gloo_contexts_;
+  const bool has_nccl_;
+  const bool has_memory_;
+
+  // An operation may use the transports for as long as its Activity lives; anything else must hold
+  // transports_mutex_.
+  std::mutex transports_mutex_;
+  BackendPtr gloo_;
+  BackendPtr nccl_;
+  std::unique_ptr<SharedMemory> memory_;
+  bool interrupted_ = false;
+
+  std::atomic<Fault> fault_ = Fault::kNone;
+  std::atomic<int64_t> started_ = 0;
+  std::atomic<int64_t> finished_ = 0;
+  std::atomic<int64_t> last_possible_ = std::numeric_limits<int64_t>::max();
+
+  mutable std::mutex mutex_;      // Guards all below.
+  std::condition_variable idle_;  // An activity or a turn has ended.
+  std::condition_variable work_;  // serve() may have something to do.
+  std::string reason_;
+  std::optional<Call> failed_in_;
+  std::vector<const Activity*> activities_;  // Oldest first.
+  bool busy_ = false;                        // Some thread has the turn to run collectives.
+  std::deque<std::function<void()>> queue_;  // For the thread in serve().
+  bool serving_ = false;
+  std::vector<uint32_t> sent_;  // Messages, by peer.
+  std::vector<uint32_t> received_;
+};
+
+}  // namespace gallop::dist

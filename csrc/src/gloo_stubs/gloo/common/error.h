@@ -1,0 +1,2 @@
+// Stands in for a header that libtorch does not ship; see context.h.
+#pragma once

@@ -1,0 +1,10 @@
+//go:build !linux
+
+package monitor
+
+import (
+	"net"
+	"time"
+)
+
+func limitRetransmission(*net.TCPConn, time.Duration) {}

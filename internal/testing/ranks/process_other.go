@@ -1,0 +1,7 @@
+//go:build !linux
+
+package ranks
+
+import "os/exec"
+
+func supervise(*exec.Cmd) {}

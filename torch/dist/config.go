@@ -1,0 +1,114 @@
+package dist
+
+import (
+	"cmp"
+	"fmt"
+	"log/slog"
+	"os"
+	"time"
+
+	"github.com/gallop-ml/gallop/internal/distbridge"
+	"github.com/gallop-ml/gallop/torch"
+)
+
+// Backend says what carries a group's tensors.
+type Backend string
+
+const (
+	// Auto uses shared memory for CPU tensors if all ranks are on one host and gloo otherwise, and
+	// NCCL for CUDA tensors if [Config.Device] is a CUDA device.
+	Auto Backend = "auto"
+	// Gloo uses gloo alone. Tensors on a device travel by way of the host.
+	Gloo Backend = "gloo"
+	// NCCL uses NCCL for CUDA tensors and gloo for the rest.
+	NCCL Backend = "nccl"
+)
+
+// Config holds the settings of a group. The zero value takes them from the environment, and all
+// ranks must end up with the same Backend and NoChecks.
+type Config struct {
+	// Backend defaults to GALLOP_BACKEND, and then to Auto.
+	Backend Backend
+
+	// Device is where this rank computes. NCCL needs it to be a CUDA device.
+	Device torch.Device
+
+	// Timeout limits each wait for other ranks. It defaults to GALLOP_TIMEOUT, and then to 5 minutes
+	// for joining and 30 minutes for a call. A warning names the missing ranks well before that.
+	Timeout time.Duration
+
+	// NoChecks, or GALLOP_CHECKS=off, saves the exchange that compares the ranks' calls before each
+	// collective on gloo and NCCL. Calls that differ may then give garbage or end the process.
+	//
+	// Together with the Gloo backend, it makes the group use just the store keys and collectives
+	// that PyTorch would, so that other ranks can be Python programs. Errors then name no rank, and
+	// gathered tensors must have one shape.
+	NoChecks bool
+
+	// Logger receives warnings. It defaults to [slog.Default].
+	Logger *slog.Logger
+
+	nccl        distbridge.NCCL
+	joinTimeout time.Duration
+}
+
+// resolved fills in the defaults.
+func (c Config) resolved() (Config, error) {
+	source := "Config.Backend"
+	if c.Backend == "" {
+		source, c.Backend = "GALLOP_BACKEND", cmp.Or(Backend(os.Getenv("GALLOP_BACKEND")), Auto)
+	}
+	if c.Backend != Auto && c.Backend != Gloo && c.Backend != NCCL {
+		return c, fmt.Errorf("%s=%q is not a backend; use auto, gloo or nccl", source, c.Backend)
+	}
+
+	switch checks := os.Getenv("GALLOP_CHECKS"); checks {
+	case "", "on":
+	case "off":
+		c.NoChecks = true
+	default:
+		return c, fmt.Errorf("GALLOP_CHECKS=%q is neither on nor off", checks)
+	}
+
+	if text := os.Getenv("GALLOP_TIMEOUT"); c.Timeout == 0 && text != "" {
+		var err error
+		if c.Timeout, err = time.ParseDuration(text); err != nil || c.Timeout <= 0 {
+			return c, fmt.Errorf("GALLOP_TIMEOUT=%q is not a positive duration, such as 90s or 10m", text)
+		}
+	}
+	if c.Timeout < 0 {
+		return c, fmt.Errorf("Config.Timeout is %v; it must be positive, or zero for the default", c.Timeout)
+	}
+	const longest = 365 * 24 * time.Hour // more would overflow libtorch's deadlines
+	c.Timeout = min(c.Timeout, longest)
+	c.joinTimeout = cmp.Or(c.Timeout, 5*time.Minute)
+	c.Timeout = cmp.Or(c.Timeout, 30*time.Minute)
+
+	if c.Logger == nil {
+		c.Logger = slog.Default()
+	}
+	return c, nil
+}
+
+func (c Config) asPyTorch() bool { return c.NoChecks && c.Backend != Auto }
+
+func (c Config) usesNCCL() bool {
+	return c.Backend == NCCL || c.Backend == Auto && c.Device.Type() == "cuda"
+}
+
+// firstWarning is how long a wait may last before it is reported.
+func (c Config) firstWarning() time.Duration { return min(30*time.Second, c.Timeout/4) }
+
+// networkPatience is how long a host may be out of reach before the network counts as cut.
+func (c Config) networkPatience() time.Duration {
+	return min(30*time.Second, max(2*time.Second, c.Timeout/4))
+}
+
+// libraryTimeout, in milliseconds, is the limit given to gloo, NCCL and the store. It is only a
+// net: the group's own comes first, since that one can name the rank.
+func (c Config) libraryTimeout() int64 { return (c.Timeout + 10*time.Second).Milliseconds() }
+
+// settings shows what all ranks must agree on.
+func (c Config) settings(size int) string {
+	return fmt.Sprintf("(world size %d, backend %s, checks %t, NCCL %t)", size, c.Backend, !c.NoChecks, c.usesNCCL())
+}

@@ -1,0 +1,5 @@
+package dist
+
+// segmentAddress is where a process on the same host can open a group's shared memory: an open file
+// of the first member's. The file has no name, so nothing outlives the ranks, however they end.
+type segmentAddress struct{ PID, FD int }

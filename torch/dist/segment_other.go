@@ -1,0 +1,16 @@
+//go:build !linux
+
+package dist
+
+import (
+	"errors"
+	"os"
+)
+
+var errNoSegments = errors.New("it needs Linux")
+
+func createSegment(string, int) (*os.File, segmentAddress, error) {
+	return nil, segmentAddress{}, errNoSegments
+}
+
+func openSegment(string, segmentAddress) (*os.File, error) { return nil, errNoSegments }

@@ -1,0 +1,102 @@
+package dist
+
+import (
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/gallop-ml/gallop/internal/monitor"
+)
+
+// departureGrace is how long an operation may go on after a rank in it has died. The rank may have
+// done its part and exited without Close; if not, the transport usually notices at once.
+const departureGrace = time.Second
+
+// watch looks at the group a few times a second, and warns of or ends a wait that is too long. So a
+// call itself needs no timer.
+func (m *member) watch() {
+	ticker := time.NewTicker(min(max(m.config.Timeout/20, 10*time.Millisecond), 250*time.Millisecond))
+	defer ticker.Stop()
+	var last status
+	warnAt := m.config.firstWarning()
+	for {
+		select {
+		case <-m.alive.Done():
+			return
+		case <-ticker.C:
+		}
+		s := m.status()
+		if !s.continues(last) {
+			warnAt = m.config.firstWarning()
+		}
+		last = s
+
+		// NCCL waits on the GPU, where no call shows it.
+		waiting := s.call != "" || m.config.usesNCCL()
+		d, deserted := m.departureBehind(s)
+		switch {
+		case s.fault != noFault:
+			m.explain()
+		case deserted && waiting && time.Since(d.when) > departureGrace:
+			m.fail(m.loss(d.Status))
+		case s.waited >= m.config.Timeout:
+			if why, blame := m.diagnose(s); m.status().continues(s) {
+				m.fail(&failure{ErrTimeout, fmt.Sprintf("%s timed out after %v on rank %d: %s (GALLOP_TIMEOUT sets the limit)",
+					s.call, m.config.Timeout, m.job.Rank, why), blame})
+			}
+		case s.waited >= warnAt:
+			warnAt = 2 * s.waited
+			if why, _ := m.diagnose(s); m.status().continues(s) && m.alive.Err() == nil {
+				m.config.Logger.Warn(fmt.Sprintf("dist: rank %d has waited %v in %s: %s",
+					m.job.Rank, s.waited.Round(100*time.Millisecond), s.call, why), "timeout", m.config.Timeout)
+			}
+		}
+	}
+}
+
+// continues reports whether s shows the same wait as an earlier status.
+func (s status) continues(earlier status) bool {
+	return s.call != "" && s.call == earlier.call && s.started == earlier.started && s.waited >= earlier.waited
+}
+
+// diagnose asks the other ranks what they are doing, and says which of them a wait is for.
+func (m *member) diagnose(s status) (why string, blame int) {
+	var report []monitor.Status
+	if link := m.link.Load(); link != nil {
+		report = link.Ask(m.alive)
+	}
+	if report == nil {
+		if peer := m.onlyPeer(s); peer != nobody {
+			return fmt.Sprintf("rank %d has not made the matching call", peer), peer
+		}
+		return "some rank has not made this call; with checks on, it would be named", nobody
+	}
+
+	var silent, behind []int
+	var notes []string
+	for _, r := range report {
+		switch rank := m.ranks[r.Rank]; {
+		case r.Rank == m.rank || s.peer != nobody && r.Rank != s.peer && len(report) > 1:
+		case r.State == monitor.Silent:
+			silent = append(silent, rank)
+		case r.State == monitor.Running && (s.peer != nobody || r.Calls < s.started):
+			behind = append(behind, rank)
+			fallthrough
+		default:
+			if r.Doing != "" && r.Doing != s.call && len(notes) < 3 {
+				notes = append(notes, fmt.Sprintf("rank %d is in %s", rank, r.Doing))
+			}
+		}
+	}
+	blame = nobody
+	if len(behind) > 0 {
+		notes, blame = append([]string{"no matching call from " + rankList(behind) + ", still running"}, notes...), behind[0]
+	}
+	if len(silent) > 0 {
+		notes, blame = append([]string{"no answer from " + rankList(silent) + ", stopped, frozen or cut off"}, notes...), silent[0]
+	}
+	if len(notes) == 0 {
+		return "every rank has made the call, but the data is not getting through; check the network", nobody
+	}
+	return strings.Join(notes, "; "), blame
+}
