@@ -420,7 +420,7 @@ func (s suite) arguments(t *testing.T) {
 	for want, err := range map[string]error{
 		"freed tensor":              s.AllReduce(ctx, freed, dist.Sum),
 		"nil":                       s.Broadcast(ctx, nil, 0),
-		"no data":                   s.Broadcast(ctx, torch.Empty([]int{2}, torch.Meta), 0),
+		"no data":                   s.Broadcast(ctx, torch.Call("aten::_efficientzerotensor", []int{2})[0].(*torch.Tensor), 0),
 		"no rank -1":                s.Broadcast(ctx, x, -1),
 		"no rank 4294967296":        s.Reduce(ctx, x, dist.Sum, 1<<32),
 		"unknown reduction 9":       s.AllReduce(ctx, x, 9),
