@@ -1,0 +1,200 @@
+package data
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+)
+
+// Loader hands out a source's batches, and remembers where it is. It is for one goroutine, and one
+// loop, at a time.
+type Loader[B any] struct {
+	source reader[B]
+	config Config
+	err    error // why it cannot be used
+
+	at      position
+	order   *order // the last one made
+	looping bool
+	moved   bool // by Seek or LoadState, under a running loop
+}
+
+// position counts what has been handed out, never what workers have loaded ahead.
+type position struct {
+	Epoch int `json:"epoch"`
+	// Sample counts the samples of all ranks, or this rank's if the source is sharded already.
+	Sample int `json:"sample"`
+	// Begun is true once the epoch is under way, even on a rank that has had only empty windows.
+	Begun bool `json:"begun"`
+}
+
+// NewLoader returns a loader at the beginning of epoch 0. A fault in the source or the settings is
+// the error of the first loop, or of any other method that has one.
+func NewLoader[B any](source Source[B], config Config) *Loader[B] {
+	l := &Loader[B]{err: errors.New("the source is nil")}
+	if source != nil {
+		if l.source = source.reader(); l.source.err != nil {
+			l.err = l.source.err
+		} else {
+			l.config, l.err = config.resolved(l.source.length)
+		}
+	}
+	if l.err != nil {
+		l.err = fmt.Errorf("making a loader: %w", l.err)
+	}
+	return l
+}
+
+// Epoch returns the epoch that the loader is in, from 0. It goes up when a loop runs to its end.
+func (l *Loader[B]) Epoch() int { return l.at.Epoch }
+
+// Len returns the number of batches in a whole epoch, on the rank that has the most. It is -1 for a
+// stream, and 0 if the loader cannot be used.
+func (l *Loader[B]) Len() int {
+	switch {
+	case l.err != nil:
+		return 0
+	case l.source.length == unknownLength:
+		return unknownLength
+	case l.config.Sampler != nil:
+		return l.config.stepsIn(l.config.Sampler.Len())
+	}
+	return l.config.stepsIn(l.source.length)
+}
+
+// Batches ranges over this rank's batches in the rest of the epoch. It never waits for other ranks.
+//
+// After a break, the next loop goes on with the next batch. An error ends the loop and does not
+// move the loader, so the next loop tries the same batch again.
+func (l *Loader[B]) Batches(ctx context.Context) iter.Seq2[B, error] {
+	return func(yield func(B, error) bool) {
+		if err := l.loop(ctx, 1, false, func(window []B) bool { return len(window) == 0 || yield(window[0], nil) }); err != nil {
+			var none B
+			yield(none, err)
+		}
+	}
+}
+
+// Windows is [Loader.Batches] for groups of size batches, each the micro-batches of one update. An
+// epoch's last window may be shorter. All ranks get the same number of windows: a rank that has run
+// out of data gets empty ones until the others have too.
+func (l *Loader[B]) Windows(ctx context.Context, size int) iter.Seq2[[]B, error] {
+	return func(yield func([]B, error) bool) {
+		if err := l.loop(ctx, size, true, func(window []B) bool { return yield(window, nil) }); err != nil {
+			yield(nil, err)
+		}
+	}
+}
+
+// loop runs body on each window. It returns no error once body has returned false.
+func (l *Loader[B]) loop(ctx context.Context, size int, together bool, body func([]B) bool) error {
+	switch {
+	case l.err != nil:
+		return l.err
+	case l.source.steps == nil:
+		return errNoLoader
+	case size < 1:
+		return fmt.Errorf("a window cannot have %d batches: it needs at least 1", size)
+	case l.looping:
+		return errors.New("another loop is using this loader: make a second loader for a second loop")
+	}
+	l.looping = true
+	defer func() { l.looping = false }()
+	for {
+		l.moved = false
+		w := windower[B]{Loader: l, size: size, body: body, end: l.at.Sample}
+		if together && l.source.perRank && l.config.WorldSize > 1 {
+			if w.anyRank = l.config.AnyRank; w.anyRank == nil {
+				return errors.New("ranks that shard a stream themselves must agree on its end: use gallop.PrepareLoader, or set Config.AnyRank")
+			}
+		}
+		if err := w.run(ctx); err != nil || w.left {
+			return err
+		}
+		if !l.moved {
+			l.at = position{Epoch: l.at.Epoch + 1}
+			return nil
+		}
+	}
+}
+
+var errNoLoader = errors.New("this Loader is a zero value: make one with NewLoader")
+
+func (l *Loader[B]) orderOf(epoch int) (order, error) {
+	if l.order == nil || l.order.epoch != epoch {
+		o, err := newOrder(&l.config, epoch, l.source.length)
+		if err != nil {
+			return o, err
+		}
+		l.order = &o
+	}
+	return *l.order, nil
+}
+
+// windower gathers steps into windows, from the loader's position on.
+type windower[B any] struct {
+	*Loader[B]
+	size    int
+	body    func([]B) bool
+	anyRank func(context.Context, bool) (bool, error)
+
+	window     []B
+	steps, end int  // how many steps the window covers, and the position after them
+	left       bool // the body has left the loop
+}
+
+// run returns at the end of the epoch, or as soon as the body leaves or moves the loader.
+func (w *windower[B]) run(ctx context.Context) error {
+	defer func() { free(w.window) }()
+	p := plan{Config: w.config, epoch: w.at.Epoch, start: w.at.Sample}
+	var err error
+	if p.order, err = w.orderOf(p.epoch); err != nil {
+		return err
+	}
+	if p.order.length != unknownLength {
+		if err := p.checkEnough(p.order.length); err != nil {
+			return err
+		}
+	}
+	for s, err := range loadSteps(ctx, w.source, p) {
+		if err != nil {
+			return err
+		}
+		if s.present {
+			w.window = append(w.window, s.batch)
+		}
+		w.end = s.end
+		if w.steps++; w.steps == w.size {
+			if more, err := w.handOut(ctx); !more {
+				return err
+			}
+		}
+	}
+	for {
+		if more, err := w.handOut(ctx); !more {
+			return err
+		}
+	}
+}
+
+// handOut gives the body the window, unless no rank has anything in it.
+func (w *windower[B]) handOut(ctx context.Context) (more bool, err error) {
+	remains := w.steps > 0
+	if w.anyRank != nil {
+		if remains, err = w.anyRank(ctx, remains); err != nil {
+			return false, fmt.Errorf("asking whether any rank has data left: %w", err)
+		}
+	}
+	if !remains {
+		return false, nil
+	}
+	if err := transfer(w.window, w.config.Device); err != nil {
+		return false, err
+	}
+	window := w.window
+	w.window, w.steps = nil, 0
+	w.at.Sample, w.at.Begun = w.end, true
+	w.left = !w.body(window)
+	return !w.left && !w.moved, nil
+}

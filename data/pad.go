@@ -1,0 +1,128 @@
+package data
+
+import (
+	"fmt"
+	"maps"
+	"reflect"
+	"slices"
+
+	"github.com/gallop-ml/gallop/torch"
+)
+
+// PadConfig is the settings of [Pad].
+type PadConfig struct {
+	// Values names the fields or keys to pad, and gives the value for each, such as -100 for labels.
+	// Case and underscores do not count. nil means that every field with a dimension is padded with 0.
+	Values map[string]float64
+	// Multiple, if above 0, is what the padded length is rounded up to.
+	Multiple int
+	// Left puts the padding before each sequence.
+	Left bool
+}
+
+// Pad returns a collator that is [Stack], but first pads the first dimension of each sequence to
+// the longest in the batch. A mask of ones in each sample, padded with 0, becomes the attention mask.
+func Pad[B, T any](config PadConfig) func([]T) (B, error) {
+	names, values := slices.Sorted(maps.Keys(config.Values)), map[string]float64{}
+	for name, value := range config.Values {
+		values[plainName(name)] = value
+	}
+	return func(samples []T) (B, error) {
+		return tidy(func() (batch B, err error) {
+			if config.Multiple < 0 {
+				return batch, fmt.Errorf("cannot pad to a multiple of %d", config.Multiple)
+			}
+			seen := map[string]bool{}
+			batch, err = collate[B](samples, func(name string, rows []reflect.Value) (*torch.Tensor, error) {
+				value, named := values[plainName(name)]
+				if !named && len(names) > 0 {
+					return stackRows(name, rows)
+				}
+				seen[plainName(name)] = true
+				return config.pad(name, rows, value)
+			})
+			for _, name := range names {
+				if err == nil && !seen[plainName(name)] && !hasField(batch, name) {
+					err = fmt.Errorf("cannot pad %q: the batch has no tensor of that name", name)
+				}
+			}
+			return batch, err
+		})
+	}
+}
+
+// hasField reports whether a batch has a tensor field of this name, even one that is nil.
+func hasField(batch any, name string) bool {
+	t := reflect.TypeOf(batch)
+	if t != nil && t.Kind() == reflect.Pointer {
+		t = t.Elem()
+	}
+	if t == nil || t.Kind() != reflect.Struct {
+		return false
+	}
+	f, ok := t.FieldByNameFunc(func(field string) bool { return plainName(field) == plainName(name) })
+	return ok && f.Type == tensorType
+}
+
+func (c PadConfig) pad(name string, rows []reflect.Value, value float64) (*torch.Tensor, error) {
+	sequences, err := sequencesOf(name, rows)
+	if err != nil {
+		return nil, err
+	}
+	if sequences == nil {
+		return stackRows(name, rows)
+	}
+	shapes, longest := make([][]int, len(sequences)), 0
+	for i, t := range sequences {
+		if shapes[i] = t.Shape(); len(shapes[i]) == 0 {
+			return nil, badRow(i, "%s is a scalar, but in row 0 it is a sequence", describe(name))
+		}
+		if shapes[i][0] > shapes[longest][0] {
+			longest = i
+		}
+	}
+	width, inner := roundUp(shapes[longest][0], max(1, c.Multiple)), shapes[longest][1:]
+	padded := torch.Full(append([]int{len(rows), width}, inner...), value, sequences[0].DType(), sequences[0].Device())
+	if !padded.DType().IsFloatingPoint() && !padded.DType().IsComplex() && torch.Full(nil, value, padded.DType()).Item() != value {
+		return nil, fmt.Errorf("cannot pad %s with %v: it is %s", describe(name), value, padded.DType())
+	}
+	for i, t := range sequences {
+		length, start := shapes[i][0], 0
+		if length == 0 {
+			continue
+		}
+		if !slices.Equal(shapes[i][1:], inner) {
+			return nil, badRow(i, "%s has shape %v, but in row %d it has %v: only the first dimension is padded", describe(name), shapes[i], longest, shapes[longest])
+		}
+		if c.Left {
+			start = width - length
+		}
+		padded.Select(0, i).Narrow(0, start, length).CopyInPlace(t)
+	}
+	return padded, nil
+}
+
+// sequencesOf returns each row as a tensor, or nil if the rows are scalars.
+func sequencesOf(name string, rows []reflect.Value) ([]*torch.Tensor, error) {
+	if rows[0].Type() == tensorType {
+		tensors, err := tensorsOf(name, rows)
+		if err != nil || tensors[0].Dim() == 0 {
+			return nil, err
+		}
+		return tensors, nil
+	}
+	if !isList(rows[0].Type()) {
+		return nil, nil
+	}
+	tensors := make([]*torch.Tensor, len(rows))
+	for i := range rows {
+		one, err := stackNumbers(name, rows[i:i+1])
+		if err != nil {
+			return nil, badRow(i, "%s is ragged: its inner slices differ in length", describe(name))
+		}
+		tensors[i] = one.Select(0, 0)
+	}
+	return tensors, nil
+}
+
+func roundUp(n, multiple int) int { return ceilDiv(n, multiple) * multiple }

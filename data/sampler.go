@@ -1,0 +1,230 @@
+package data
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/gallop-ml/gallop/torch"
+)
+
+// Sampler chooses the indices of each epoch.
+type Sampler interface {
+	// Len returns the number of indices in a whole epoch.
+	Len() int
+	// Indices returns an epoch's indices, from position start on. The result must depend on the
+	// arguments alone, since each rank, and a resumed run, works it out for itself.
+	Indices(seed uint64, epoch, start int) ([]int, error)
+}
+
+func checkStart(epoch, start, length int) error {
+	switch {
+	case length < 0:
+		return fmt.Errorf("a sampler cannot have %d samples", length)
+	case epoch < 0:
+		return fmt.Errorf("there is no epoch %d: the first is 0", epoch)
+	case start < 0 || start > length:
+		return fmt.Errorf("cannot start at sample %d of an epoch that has %d", start, length)
+	}
+	return nil
+}
+
+// draw runs f on the generator that PyTorch's DistributedSampler would use for this epoch.
+func draw(seed uint64, epoch int, f func(*torch.Generator) *torch.Tensor) (indices []int, err error) {
+	err = torch.Try(func() {
+		torch.Scope(func() { indices = torch.ToSlice[int](f(torch.NewGenerator(torch.CPU, seed+uint64(epoch)))) })
+	})
+	return indices, err
+}
+
+func permutation(n int, g *torch.Generator) *torch.Tensor {
+	return torch.Call("randperm.generator", n, g)[0].(*torch.Tensor)
+}
+
+// SequentialSampler gives 0 to N-1 in order.
+type SequentialSampler struct{ N int }
+
+// Len implements [Sampler].
+func (s SequentialSampler) Len() int { return s.N }
+
+// Indices implements [Sampler].
+func (s SequentialSampler) Indices(_ uint64, epoch, start int) ([]int, error) {
+	if err := checkStart(epoch, start, s.N); err != nil {
+		return nil, err
+	}
+	indices := make([]int, s.N-start)
+	for i := range indices {
+		indices[i] = start + i
+	}
+	return indices, nil
+}
+
+// RandomSampler gives 0 to N-1 in a new order each epoch. It equals PyTorch's RandomSampler with a
+// generator seeded by seed + epoch.
+type RandomSampler struct {
+	N           int
+	Count       int  // the length of an epoch; 0 means N
+	Replacement bool // draw each index independently of the others
+}
+
+// Len implements [Sampler].
+func (s RandomSampler) Len() int {
+	if s.Count == 0 {
+		return s.N
+	}
+	return s.Count
+}
+
+// Indices implements [Sampler].
+func (s RandomSampler) Indices(seed uint64, epoch, start int) ([]int, error) {
+	count := s.Len()
+	if err := checkStart(epoch, start, count); err != nil || count == 0 {
+		return nil, err
+	}
+	if s.N < 1 {
+		return nil, fmt.Errorf("cannot draw %d samples from %d", count, s.N)
+	}
+	return draw(seed, epoch, func(g *torch.Generator) *torch.Tensor {
+		if s.Replacement {
+			return torch.Randint(s.N, []int{count}, g).Narrow(0, start, count-start)
+		}
+		all := torch.Empty([]int{count}, torch.Int64)
+		for at := 0; at < count; at += s.N {
+			size := min(s.N, count-at)
+			torch.Scope(func() { all.Narrow(0, at, size).CopyInPlace(permutation(s.N, g).Narrow(0, 0, size)) })
+		}
+		return all.Narrow(0, start, count-start)
+	})
+}
+
+// WeightedSampler draws each index with a probability in proportion to its weight. It equals
+// PyTorch's WeightedRandomSampler with a generator seeded by seed + epoch.
+type WeightedSampler struct {
+	Weights       []float64
+	Count         int  // the length of an epoch; 0 means len(Weights)
+	NoReplacement bool // draw no index twice in an epoch
+}
+
+// Len implements [Sampler].
+func (s WeightedSampler) Len() int {
+	if s.Count == 0 {
+		return len(s.Weights)
+	}
+	return s.Count
+}
+
+// Indices implements [Sampler].
+func (s WeightedSampler) Indices(seed uint64, epoch, start int) ([]int, error) {
+	count, positive := s.Len(), 0
+	if err := checkStart(epoch, start, count); err != nil {
+		return nil, err
+	}
+	for i, weight := range s.Weights {
+		if !(weight >= 0) || math.IsInf(weight, 0) {
+			return nil, fmt.Errorf("sample %d has weight %v: weights must be finite and not negative", i, weight)
+		}
+		if weight > 0 {
+			positive++
+		}
+	}
+	if positive == 0 {
+		return nil, errors.New("a WeightedSampler needs at least one weight above 0")
+	}
+	if s.NoReplacement && count > positive {
+		return nil, fmt.Errorf("cannot draw %d different samples when only %d weights are above 0: lower Count", count, positive)
+	}
+	return draw(seed, epoch, func(g *torch.Generator) *torch.Tensor {
+		return torch.FromSlice(s.Weights).Multinomial(count, torch.Arg("replacement", !s.NoReplacement), g).Narrow(0, start, count-start)
+	})
+}
+
+// DistributedSampler gives one rank its share of another sampler's order, as PyTorch's does. By
+// default the order wraps round until every rank has equally many. A [Loader] does this by itself.
+type DistributedSampler struct {
+	Sampler         Sampler
+	Rank, WorldSize int
+	DropLast        bool // make the shares equal by leaving out the last samples
+	Unpadded        bool // give each sample once, and let the shares differ by one
+}
+
+// Len returns the size of this rank's share of a whole epoch.
+func (s DistributedSampler) Len() int {
+	if s.check() != nil {
+		return 0
+	}
+	return s.share(s.Sampler.Len())
+}
+
+func (s DistributedSampler) check() error {
+	if s.Sampler == nil {
+		return errors.New("a DistributedSampler needs a Sampler to divide")
+	}
+	if s.Rank < 0 || s.Rank >= s.WorldSize {
+		return fmt.Errorf("there is no rank %d in a world of size %d", s.Rank, s.WorldSize)
+	}
+	return nil
+}
+
+// share returns how many of n samples this rank gets.
+func (s DistributedSampler) share(n int) int {
+	switch {
+	case s.DropLast:
+		return n / s.WorldSize
+	case s.Unpadded:
+		return ceilDiv(max(0, n-s.Rank), s.WorldSize)
+	}
+	return ceilDiv(n, s.WorldSize)
+}
+
+// position returns where in the epoch this rank's i'th sample from start is. Padding lies past the end.
+func (s DistributedSampler) position(start, i int) int { return start + s.Rank + i*s.WorldSize }
+
+// Indices implements [Sampler]. Here start counts the samples of all ranks together, so that it
+// means the same at every world size.
+func (s DistributedSampler) Indices(seed uint64, epoch, start int) ([]int, error) {
+	if err := s.check(); err != nil {
+		return nil, err
+	}
+	all, err := s.Sampler.Indices(seed, epoch, 0)
+	if err != nil {
+		return nil, err
+	}
+	if err := checkStart(epoch, start, len(all)); err != nil {
+		return nil, err
+	}
+	indices := make([]int, s.share(len(all)-start))
+	for i := range indices {
+		indices[i] = all[s.position(start, i)%len(all)]
+	}
+	return indices, nil
+}
+
+// BatchSampler groups another sampler's indices. A [Loader] does this by itself.
+type BatchSampler struct {
+	Sampler  Sampler
+	Size     int
+	DropLast bool // leave out a short last batch
+}
+
+// Batches returns an epoch's batches, from sample start on.
+func (s BatchSampler) Batches(seed uint64, epoch, start int) ([][]int, error) {
+	if s.Sampler == nil || s.Size < 1 {
+		return nil, fmt.Errorf("a BatchSampler needs a Sampler and a Size of at least 1, but has %T and %d", s.Sampler, s.Size)
+	}
+	indices, err := s.Sampler.Indices(seed, epoch, start)
+	if err != nil {
+		return nil, err
+	}
+	if s.DropLast {
+		indices = indices[:len(indices)-len(indices)%s.Size]
+	}
+	return slices.Collect(slices.Chunk(indices, s.Size)), nil
+}
+
+func ceilDiv(n, by int) int {
+	if n <= 0 {
+		return 0
+	}
+	return (n-1)/by + 1
+}
