@@ -1,0 +1,144 @@
+// Fused optimizer steps. They read the gradients here, so a step makes no handles in Go.
+//
+// The fused kernels walk raw memory and check nothing: every tensor that reaches one must be laid
+// out exactly as its parameter is.
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/_foreach_add.h>
+#include <ATen/ops/_fused_adagrad.h>
+#include <ATen/ops/_fused_adam.h>
+#include <ATen/ops/_fused_adamw.h>
+#include <ATen/ops/_fused_sgd.h>
+#include <ATen/ops/empty_like.h>
+#include <c10/core/GradMode.h>
+
+#include <cmath>
+
+#include "binding.h"
+
+namespace gallop {
+namespace {
+
+using at::Tensor;
+using Tensors = std::vector<Tensor>;
+using Flag = std::optional<Tensor>;
+
+// As in torch/optim/step.go. Parameters of one kind from kFusable up can share a kernel call.
+enum Kind : int64_t { kNoGradient, kSparse, kDense, kFusable };
+
+bool is_plain(const Tensor& t) {
+  return t.layout() == at::kStrided && !t.is_neg() && !t._is_zerotensor();
+}
+
+int64_t kind_of(const Tensor& param) {
+  const Tensor& grad = param.grad();
+  if (!grad.defined()) return kNoGradient;
+  if (grad.layout() != at::kStrided) return kSparse;
+  const auto dtype = param.scalar_type();
+  const bool has_kernel =
+      (param.is_cpu() || param.is_cuda()) &&
+      (dtype == at::kFloat || dtype == at::kDouble || dtype == at::kHalf || dtype == at::kBFloat16);
+  if (!has_kernel || !is_plain(param) || !param.is_non_overlapping_and_dense()) return kDense;
+  return kFusable + static_cast<int64_t>(dtype) + 256 * (param.get_device() + 1);
+}
+
+// Returns `tensor`, or a copy of it with the parameter's device, dtype and strides.
+Tensor like(const Tensor& param, const Tensor& tensor, const char* what) {
+  TORCH_CHECK(tensor.sizes() == param.sizes(), "a parameter has shape ", param.sizes(), " but its ",
+              what, " has shape ", tensor.sizes(), ": make a new optimizer after resizing it");
+  const bool same =
+      is_plain(tensor) && tensor.dtype() == param.dtype() && tensor.device() == param.device() &&
+      (tensor.strides() == param.strides() || (tensor.is_contiguous() && param.is_contiguous()));
+  return same ? tensor : at::empty_like(param).copy_(tensor);
+}
+
+// Moves state to where its parameter is now. Go's handle stays valid.
+void follow(const Tensor& param, const Tensor& slot) {
+  const Tensor moved = like(param, slot, "optimizer state");
+  if (!moved.is_same(slot)) slot.set_data(moved);
+}
+
+// The arguments of one kernel call, checked. Counts the step unless `skip` is set.
+struct Batch {
+  Batch(const Tensors& params, std::initializer_list<const Tensors*> slots, const Tensors& steps,
+        const Flag& skip) {
+    const int64_t kind = kind_of(params.at(0));
+    for (size_t i = 0; i < params.size(); ++i) {
+      TORCH_CHECK(kind >= kFusable && kind_of(params[i]) == kind,
+                  "a parameter or its gradient changed during the step");
+      grads.push_back(like(params[i], params[i].grad(), "gradient"));
+      for (const Tensors* slot : slots) {
+        if (!slot->empty()) follow(params[i], slot->at(i));
+      }
+    }
+    const at::Device device = params[0].device();
+    // The kernels skip only if the flag is exactly 1, and a sum over ranks may be more.
+    if (skip) found_inf = skip->ne(0).to(device, at::kFloat).reshape({});
+    for (const Tensor& param : params) param.unsafeGetTensorImpl()->bump_version();
+    count(steps, device);
+  }
+
+  void count(const Tensors& steps, at::Device device) const {
+    for (const Tensor& step : steps) {
+      if (step.device() != device) step.set_data(step.to(device));
+    }
+    if (device.is_cpu()) {  // an operator for each would cost more than a small model's update
+      const float taken = found_inf ? 1 - *found_inf->const_data_ptr<float>() : 1;
+      for (const Tensor& step : steps) *step.mutable_data_ptr<float>() += taken;
+    } else if (!steps.empty()) {
+      at::_foreach_add_(steps, 1);
+      if (found_inf) at::_foreach_add_(steps, *found_inf, -1);
+    }
+  }
+
+  at::AutoDispatchBelowADInplaceOrView no_autograd;
+  Tensors grads;
+  Flag found_inf;
+};
+
+const Definitions kDefinitions{[] {
+  define("optim.kinds", [](const Tensors& params) {
+    std::vector<int64_t> kinds;
+    for (const Tensor& param : params) kinds.push_back(kind_of(param));
+    return kinds;
+  });
+  define("optim.identity",
+         [](const Tensor& t) { return reinterpret_cast<uintptr_t>(t.unsafeGetTensorImpl()); });
+  define("optim.follow", [](const Tensor& param, const Tensors& slots) {
+    const c10::AutoGradMode no_grad(false);
+    for (const Tensor& slot : slots) follow(param, slot);
+  });
+  define("optim.sgd",
+         [](const Tensors& params, const Tensors& buffers, const Flag& skip, double decay,
+            double momentum, double lr, double dampening, bool nesterov, bool maximize) {
+           const Batch batch(params, {&buffers}, {}, skip);
+           at::_fused_sgd_(params, batch.grads, buffers, decay, momentum, lr, dampening, nesterov,
+                           maximize, /*is_first_step=*/false, std::nullopt, batch.found_inf);
+         });
+  define("optim.adam", [](const Tensors& params, const Tensors& means, const Tensors& squares,
+                          const Tensors& maxima, const Tensors& steps, const Flag& skip, double lr,
+                          double beta1, double beta2, double decay, double eps, bool maximize,
+                          bool decoupled) {
+    const Batch batch(params, {&means, &squares, &maxima}, steps, skip);
+    if (decoupled) {
+      at::_fused_adamw_(params, batch.grads, means, squares, maxima, steps, lr, beta1, beta2, decay,
+                        eps, !maxima.empty(), maximize, std::nullopt, batch.found_inf);
+    } else {
+      at::_fused_adam_(params, batch.grads, means, squares, maxima, steps, lr, beta1, beta2, decay,
+                       eps, !maxima.empty(), maximize, std::nullopt, batch.found_inf);
+    }
+  });
+  define("optim.adagrad",
+         [](const Tensors& params, const Tensors& sums, const Tensors& steps, const Flag& skip,
+            double lr, double lr_decay, double decay, double eps, bool maximize) {
+           const Batch batch(params, {&sums}, steps, skip);
+           at::_fused_adagrad_(params, batch.grads, sums, steps, lr, lr_decay, decay, eps, maximize,
+                               std::nullopt, batch.found_inf);
+         });
+
+  // Python calls these two from the C library, and Go's own differ in the last bit.
+  define("optim.pow", [](double base, double exponent) { return std::pow(base, exponent); });
+  define("optim.cos", [](double angle) { return std::cos(angle); });
+}};
+
+}  // namespace
+}  // namespace gallop

@@ -1,0 +1,117 @@
+package optim
+
+import (
+	"encoding/json"
+	"fmt"
+
+	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/torch"
+)
+
+// Scheduler sets an optimizer's learning rates by a [Schedule].
+type Scheduler struct {
+	optimizer Optimizer
+	schedule  Schedule
+	steps     int
+	base      []float64 // each group's rate before the schedule touched it
+	plateau   plateauProgress
+}
+
+// NewScheduler takes each group's rate as its base rate, and sets the rate for the first update.
+func NewScheduler(opt Optimizer, schedule Schedule) *Scheduler {
+	if opt == nil || schedule == nil {
+		native.Fail("NewScheduler needs an optimizer and a schedule")
+	}
+	if err := schedule.check(); err != nil {
+		native.Fail("%s schedule: %w", schedule.name(), err)
+	}
+	s := &Scheduler{optimizer: opt, schedule: schedule}
+	s.groups()
+	return s
+}
+
+// Optimizer returns the optimizer whose rates s sets.
+func (s *Scheduler) Optimizer() Optimizer { return s.optimizer }
+
+// Step sets the rates for the next update. Call it once after each update that was applied.
+func (s *Scheduler) Step() {
+	groups := s.groups()
+	s.steps++
+	for i, g := range groups {
+		s.schedule.set(g, s.steps, s.base[i])
+	}
+}
+
+// groups returns the optimizer's groups, having brought new ones to where the schedule is.
+func (s *Scheduler) groups() []*Group {
+	groups := s.optimizer.Groups()
+	for i := len(s.base); i < len(groups); i++ {
+		s.base = append(s.base, groups[i].LR)
+		for step := range s.steps + 1 {
+			s.schedule.set(groups[i], step, s.base[i])
+		}
+	}
+	return groups
+}
+
+type savedSchedule struct {
+	Schedule string          `json:"schedule"`
+	Steps    int             `json:"steps"`
+	Base     []float64       `json:"base_lrs"`
+	Rates    []float64       `json:"lrs"`
+	Plateau  plateauProgress `json:"plateau,omitzero"`
+}
+
+// State returns the schedule's progress and the rates.
+func (s *Scheduler) State() (torch.State, error) {
+	saved := savedSchedule{Schedule: s.schedule.name(), Steps: s.steps, Plateau: s.plateau}
+	for i, g := range s.groups() {
+		saved.Base, saved.Rates = append(saved.Base, s.base[i]), append(saved.Rates, g.LR)
+	}
+	values, err := json.Marshal(saved)
+	if err != nil {
+		return torch.State{}, fmt.Errorf("saving the %s schedule: %w", saved.Schedule, err)
+	}
+	return torch.State{Values: values}, nil
+}
+
+// LoadState resumes a schedule of the same kind, and sets the optimizer's rates. It may come before
+// or after the optimizer's own LoadState.
+func (s *Scheduler) LoadState(state torch.State) error {
+	groups := s.optimizer.Groups()
+	saved, err := s.read(state, len(groups))
+	if err != nil {
+		return fmt.Errorf("loading the %s schedule: %w", s.schedule.name(), err)
+	}
+	s.steps, s.base, s.plateau = saved.Steps, saved.Base, saved.Plateau
+	for i, g := range groups {
+		s.schedule.set(g, s.steps, s.base[i]) // for the momentum of OneCycle
+		g.LR = saved.Rates[i]
+	}
+	return nil
+}
+
+func (s *Scheduler) read(state torch.State, groups int) (saved savedSchedule, err error) {
+	if err := decodeStrictly(state.Values, &saved); err != nil {
+		return saved, err
+	}
+	switch {
+	case saved.Schedule != s.schedule.name():
+		return saved, fmt.Errorf("it was saved by a %q schedule", saved.Schedule)
+	case len(state.Tensors) > 0:
+		return saved, fmt.Errorf("it has %d tensors, but a schedule has none", len(state.Tensors))
+	case saved.Steps < 0:
+		return saved, fmt.Errorf("it has taken %d steps", saved.Steps)
+	}
+	for _, rates := range [][]float64{saved.Base, saved.Rates} {
+		if len(rates) != groups {
+			return saved, errGroupCount(len(rates), groups)
+		}
+		for _, rate := range rates {
+			if rate < 0 {
+				return saved, fmt.Errorf("it has a learning rate of %v", rate)
+			}
+		}
+	}
+	return saved, nil
+}

@@ -1,0 +1,139 @@
+package optim
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/torch"
+)
+
+var (
+	kindsOf = native.NewFunc("optim.kinds")
+	follow  = native.NewFunc("optim.follow")
+)
+
+// The kinds of csrc/src/optim.cpp. From fusable up, there is one for each device and dtype.
+const (
+	noGradient = iota
+	sparse
+	_ // dense, but not for a fused kernel
+	fusable
+)
+
+// batch is the parameters of one group that one fused kernel call updates.
+type batch struct {
+	kind   int
+	params []*torch.Tensor
+	slots  []slots
+}
+
+// column returns one slot of every parameter, or nothing if it is not in use.
+func (b *batch) column(slot string, inUse bool) []*torch.Tensor {
+	if !inUse {
+		return nil
+	}
+	tensors := make([]*torch.Tensor, len(b.slots))
+	for i, s := range b.slots {
+		tensors[i] = s[slot]
+	}
+	return tensors
+}
+
+// Step updates every parameter that has a gradient. It leaves the gradients as they are.
+func (o *Standard) Step() { o.StepUnless(nil) }
+
+// StepUnless is Step, but changes nothing if skip, a tensor of one element, is not zero. A fused
+// kernel reads skip on its device, so that the host does not wait. This is how a gradient scaler
+// skips an update.
+func (o *Standard) StepUnless(skip *torch.Tensor) {
+	if skip != nil && skip.Numel() != 1 {
+		native.Fail("%s: the flag to skip a step has shape %v, not one element", o.name, skip.Shape())
+	}
+	kinds := kindsOf.Call(tensorsOf(Parameters(o))).Ints(0)
+	o.must(o.checkStep(kinds))
+	for _, g := range o.groups {
+		o.stepGroup(g, kinds[:len(g.Params)], skip)
+		kinds = kinds[len(g.Params):]
+	}
+}
+
+// checkStep finds what would stop a step before anything has changed, and gives each parameter a
+// record. Groups are open to change, so the constructor's checks are not enough.
+func (o *Standard) checkStep(kinds []int) error {
+	o.visit++
+	for _, g := range o.groups {
+		if err := g.check(); err != nil {
+			return err
+		}
+		for i, p := range g.Params {
+			if kinds[i] == sparse && (o.takesSparse == nil || !o.takesSparse(g)) {
+				return fmt.Errorf("%q has a sparse gradient, which only SGD and Adagrad without weight decay take: use one of them, or a dense embedding", p.Name)
+			}
+			r := o.records[p.Name]
+			if r == nil {
+				r = &record{slots: slots{}}
+				o.records[p.Name] = r
+			}
+			if r.visit == o.visit {
+				return errSameName(p.Name)
+			}
+			r.visit = o.visit
+		}
+		kinds = kinds[len(g.Params):]
+	}
+	return nil
+}
+
+func (o *Standard) stepGroup(g *Group, kinds []int, skip *torch.Tensor) {
+	fuse := o.fused != nil && torch.Kernels() == torch.KernelsTuned
+	var batches []batch
+	var rest []torch.NamedTensor
+	for i, p := range g.Params {
+		kind, s := kinds[i], o.records[p.Name].slots
+		switch {
+		case kind == noGradient:
+		case !fuse || kind < fusable || o.declines != nil && o.declines(g, p, s):
+			rest = append(rest, p)
+		default:
+			at := slices.IndexFunc(batches, func(b batch) bool { return b.kind == kind })
+			if at < 0 {
+				at = len(batches)
+				batches = append(batches, batch{kind, make([]*torch.Tensor, 0, len(kinds)-i), make([]slots, 0, len(kinds)-i)})
+			}
+			o.prepare(g, p.Tensor, s)
+			b := &batches[at]
+			b.params, b.slots = append(b.params, p.Tensor), append(b.slots, s)
+		}
+	}
+	for i := range batches {
+		o.fused(g, &batches[i], skip)
+	}
+	if len(rest) > 0 && (skip == nil || skip.Item() == 0) {
+		torch.NoGrad(func() {
+			for _, p := range rest {
+				torch.Scope(func() { o.stepOne(g, p.Tensor, o.records[p.Name].slots) })
+			}
+		})
+	}
+}
+
+func (o *Standard) stepOne(g *Group, param *torch.Tensor, s slots) {
+	o.prepare(g, param, s)
+	shaped := make([]*torch.Tensor, 0, len(s))
+	for name, t := range s {
+		if name != stepSlot {
+			shaped = append(shaped, t)
+		}
+	}
+	follow.Call(param, shaped)
+	step := 0.0
+	if count := s[stepSlot]; count != nil {
+		step = count.AddScalarInPlace(1).Item()
+	}
+	grad := param.Grad()
+	if g.Maximize {
+		grad = grad.Neg()
+	}
+	o.update(g, param, grad, s, step)
+}
