@@ -9,6 +9,8 @@ var (
 	setGrad         = native.NewFunc("autograd.set_grad")
 	backward        = native.NewFunc("autograd.backward")
 	grad            = native.NewFunc("autograd.grad")
+	addHook         = native.NewFunc("hooks.add")
+	removeHook      = native.NewFunc("hooks.remove")
 )
 
 // RequiresGrad reports whether autograd tracks t.
@@ -70,4 +72,21 @@ func Grad(outputs, inputs []*Tensor, options ...GradOption) []*Tensor {
 	}
 	c := newGradConfig(options)
 	return native.As[Tensor](grad.Call(outputs, c.seeds, c.retainGraph, c.createGraph, inputs, c.allowUnused).Tensors(0))
+}
+
+// RegisterHook makes autograd show hook the gradient of t, each time it has been computed and before
+// it is used. hook must not change it in place, but may return a replacement, or else nil. Hooks run
+// in the order they were added, each in a [Scope] of its own; a panic becomes the backward pass's
+// [*Error].
+//
+// A hook lasts until remove is called or t and its graph are gone. One that refers to t itself keeps
+// t from the garbage collector until then.
+func (t *Tensor) RegisterHook(hook func(grad *Tensor) *Tensor) (remove func()) {
+	if hook == nil {
+		native.Fail("RegisterHook: the hook is nil")
+	}
+	registration := addHook.Call(t, native.Callback(func(args native.Values) []any {
+		return []any{hook((*Tensor)(args.Tensor(0)))}
+	})).Object(0)
+	return func() { removeHook.Call(registration) }
 }

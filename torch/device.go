@@ -17,7 +17,7 @@ const (
 	// CPU is main memory.
 	CPU Device = 0
 	// Meta holds shapes and dtypes, but no elements.
-	Meta Device = 9 << 8
+	Meta Device = 14 << 8
 	// MPS is Apple's GPU.
 	MPS Device = 13<<8 | 1
 

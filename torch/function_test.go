@@ -127,12 +127,20 @@ func TestFunctionFailuresAreErrors(t *testing.T) {
 	assert.ErrorIs(t, torch.Try(func() { cancelled.Apply(leaf(2))[0].Sum().Backward() }), context.Canceled)
 }
 
+// collect releases what earlier tests left, so that counts hold still.
+func collect() {
+	for last := -1; last != torch.LiveTensors(); { // a closure that one round releases may hold more
+		last = torch.LiveTensors()
+		native.Collect()
+		native.Collect()
+	}
+}
+
 // assertNoLeak runs body in a scope, and checks that no tensor is left and that nothing still refers
 // to the value that body was given.
 func assertNoLeak(t *testing.T, body func(captured *[64]byte)) {
 	t.Helper()
-	native.Collect()
-	native.Collect() // for what the closures that the first one released held
+	collect()
 	handles, bytes := torch.LiveTensors(), torch.LiveBytes()
 	var collected atomic.Bool
 	torch.Scope(func() {

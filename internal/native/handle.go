@@ -26,6 +26,9 @@ func (o *Object) Free() {
 	}
 }
 
+// Alive reports whether t may still be used.
+func (t *Tensor) Alive() bool { return t.handle.state.Load()&alive != 0 }
+
 // Keep takes t from its scope, if it has one, and gives it to the garbage collector.
 func (t *Tensor) Keep() {
 	if err := t.handle.keep(); err != nil {

@@ -1,0 +1,220 @@
+// Activation checkpointing. Inside a region, what autograd would save for backward is dropped, and
+// the first node that needs any of it runs the region again.
+#include <ATen/Context.h>
+#include <ATen/autocast_mode.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/saved_variable.h>
+
+#include <mutex>
+
+#include "binding.h"
+
+namespace gallop {
+namespace {
+
+using at::Tensor;
+using torch::autograd::SavedVariable;
+using torch::autograd::SavedVariableHooks;
+
+// The random and autocast state of the calling thread.
+class Ambient {
+ public:
+  explicit Ambient(const std::vector<at::Device>& devices)
+      : cache_(at::autocast::is_autocast_cache_enabled()) {
+    for (const at::Device device : devices) {
+      at::Generator generator = at::globalContext().defaultGenerator(device);
+      const std::lock_guard lock(generator.mutex());
+      random_.emplace_back(generator, generator.get_state());
+    }
+    for (const auto type : {at::kCPU, at::kCUDA, at::kMPS}) {
+      autocast_.emplace_back(type, at::autocast::is_autocast_enabled(type),
+                             at::autocast::get_autocast_dtype(type));
+    }
+  }
+
+  void restore() const {
+    for (auto [generator, state] : random_) {
+      const std::lock_guard lock(generator.mutex());
+      generator.set_state(state);
+    }
+    for (const auto& [type, enabled, dtype] : autocast_) {
+      at::autocast::set_autocast_enabled(type, enabled);
+      at::autocast::set_autocast_dtype(type, dtype);
+    }
+    at::autocast::set_autocast_cache_enabled(cache_);
+  }
+
+ private:
+  std::vector<std::pair<at::Generator, Tensor>> random_;
+  std::vector<std::tuple<at::DeviceType, bool, at::ScalarType>> autocast_;
+  bool cache_;
+};
+
+// While it lives, it decides how this thread's saved tensors are kept.
+class Saver {
+ public:
+  Saver() : outer_(std::exchange(innermost, this)) {}
+  Saver(const Saver&) = delete;
+  virtual ~Saver() { innermost = outer_; }
+  virtual std::unique_ptr<SavedVariableHooks> make_hooks() = 0;
+
+  static inline thread_local Saver* innermost = nullptr;
+
+ private:
+  Saver* outer_;
+};
+
+// The engine is the only place where libtorch asks for default hooks that are not Python's.
+struct Engine : torch::autograd::Engine {
+  std::unique_ptr<SavedVariableHooks> get_default_saved_variable_hooks() override {
+    return Saver::innermost != nullptr ? Saver::innermost->make_hooks() : nullptr;
+  }
+};
+
+// One tensor that a region dropped.
+struct Slot {
+  c10::DimVector sizes;
+  at::ScalarType dtype;
+  int64_t version;
+  Tensor value;  // from its recomputation until its use
+};
+
+constexpr char kNotRepeatable[] =
+    "a checkpointed function must do the same each time it runs, but when run again it ";
+constexpr char kModified[] =
+    "a tensor that a checkpointed function needs for its gradient was modified in place";
+
+struct Region {
+  Region(Callback function, std::vector<at::Device> devices)
+      : function(std::move(function)), devices(std::move(devices)), ambient(this->devices) {}
+  void recompute();
+
+  Callback function;
+  std::vector<at::Device> devices;
+  Ambient ambient;
+  std::vector<SavedVariable> inputs;
+  std::vector<std::weak_ptr<Slot>> slots;  // each lives as long as its node needs it
+  std::recursive_mutex mutex;
+};
+
+// Fills a region's slots, in order, with what its second run saves.
+class Refill : public Saver {
+ public:
+  explicit Refill(Region& region) : slots_(region.slots) {
+    while (!slots_.empty() && slots_.back().expired()) slots_.pop_back();
+  }
+  bool done() const { return filled_ == slots_.size(); }
+
+ private:
+  struct Hooks : SavedVariableHooks {
+    explicit Hooks(Refill& refill) : refill(refill) {}
+    void call_pack_hook(const Tensor& tensor) override {
+      value = tensor.tensor_data();
+      refill.take(value, tensor.requires_grad());
+    }
+    Tensor call_unpack_hook() override { return value; }
+    Refill& refill;  // for packing only
+    Tensor value;
+  };
+
+  std::unique_ptr<SavedVariableHooks> make_hooks() override {
+    return std::make_unique<Hooks>(*this);
+  }
+
+  void take(const Tensor& value, bool differentiable) {
+    if (const auto slot = done() ? nullptr : slots_[filled_].lock()) {
+      TORCH_CHECK(value.sizes().equals(slot->sizes) && value.scalar_type() == slot->dtype,
+                  kNotRepeatable, "saved ", value.scalar_type(), value.sizes(), " in place of ",
+                  slot->dtype, at::IntArrayRef(slot->sizes));
+      // A buffer may change with each run. A parameter may not.
+      TORCH_CHECK(!differentiable || value._version() == slot->version, kModified);
+      slot->version = value._version();
+      slot->value = value;
+    }
+    if (!done()) ++filled_;
+    if (done()) throw std::runtime_error("the checkpointed function need not run further");
+  }
+
+  std::vector<std::weak_ptr<Slot>> slots_;
+  size_t filled_ = 0;
+};
+
+void Region::recompute() {
+  std::vector<Tensor> arguments;
+  for (const SavedVariable& input : inputs) arguments.push_back(input.unpack());
+  const c10::AutoGradMode recording(true);
+  const Ambient now(devices);
+  Refill refill(*this);
+  try {
+    ambient.restore();
+    // Nothing would clear casts that were cached now, and the weights are about to change.
+    at::autocast::set_autocast_cache_enabled(false);
+    function.call(arguments);
+  } catch (...) {
+    now.restore();
+    if (refill.done()) return;
+    throw;
+  }
+  now.restore();
+  TORCH_CHECK(refill.done(), kNotRepeatable, "saved fewer tensors");
+}
+
+// Drops what a region's first run saves.
+class Drop : public Saver {
+ public:
+  explicit Drop(std::shared_ptr<Region> region) : region_(std::move(region)) {}
+
+ private:
+  struct Hooks : SavedVariableHooks {
+    explicit Hooks(std::shared_ptr<Region> region) : region(std::move(region)) {}
+    void call_pack_hook(const Tensor& tensor) override {
+      slot = std::make_shared<Slot>(
+          Slot{c10::DimVector(tensor.sizes()), tensor.scalar_type(), tensor._version(), {}});
+      const std::lock_guard lock(region->mutex);
+      region->slots.push_back(slot);
+    }
+    Tensor call_unpack_hook() override {
+      const std::lock_guard lock(region->mutex);
+      if (!slot->value.defined()) region->recompute();
+      Tensor value = std::exchange(slot->value, Tensor());
+      TORCH_CHECK(value._version() == slot->version, kModified);
+      return value;
+    }
+    std::shared_ptr<Region> region;
+    std::shared_ptr<Slot> slot;
+  };
+
+  std::unique_ptr<SavedVariableHooks> make_hooks() override {
+    return std::make_unique<Hooks>(region_);
+  }
+
+  std::shared_ptr<Region> region_;
+};
+
+std::shared_ptr<Drop> begin_region(Callback function,
+                                   const std::vector<std::optional<Tensor>>& inputs) {
+  std::vector<at::Device> devices{at::kCPU};
+  for (const auto& input : inputs) {
+    if (input && !input->is_meta() && std::ranges::count(devices, input->device()) == 0) {
+      devices.push_back(input->device());
+    }
+  }
+  auto region = std::make_shared<Region>(std::move(function), std::move(devices));
+  // Saved before the region begins, so that an enclosing one drops them in its turn.
+  for (const auto& input : inputs) region->inputs.emplace_back(input, /*is_output=*/false);
+  return std::make_shared<Drop>(std::move(region));
+}
+
+const Definitions kDefinitions{[] {
+  torch::autograd::set_default_engine_stub([]() -> torch::autograd::Engine& {
+    static auto* engine = new Engine;
+    return *engine;
+  });
+  define("recompute.region",
+         [](Callback function, const std::vector<std::optional<Tensor>>& inputs) {
+           return begin_region(std::move(function), inputs);
+         });
+}};
+
+}  // namespace
+}  // namespace gallop
