@@ -40,7 +40,7 @@ func NewBatchNorm(channels int, options ...Option) *BatchNorm {
 	s.atLeast(1, "the number of channels", channels)
 	b := &BatchNorm{
 		channels:   channels,
-		eps:        s.between(math.SmallestNonzeroFloat64, math.Inf(1), "WithEps", setting(&s, "WithEps", 1e-5)),
+		eps:        s.positive("WithEps", setting(&s, "WithEps", 1e-5)),
 		momentum:   s.between(0, 1, "WithMomentum", setting(&s, "WithMomentum", 0.1)),
 		cumulative: setting(&s, "WithCumulativeAverage", false),
 	}

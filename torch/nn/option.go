@@ -92,3 +92,105 @@ func WithIgnoreIndex(index int) Option { return Option{"WithIgnoreIndex", index}
 
 // WithLabelSmoothing mixes this share of a uniform distribution into the targets.
 func WithLabelSmoothing(share float64) Option { return Option{"WithLabelSmoothing", share} }
+
+// WithPositiveWeight weights the positive examples of each class in [BCEWithLogits].
+func WithPositiveWeight(weight *torch.Tensor) Option { return Option{"WithPositiveWeight", weight} }
+
+// WithLogTarget says that the target of [KLDiv] holds log-probabilities.
+func WithLogTarget(on bool) Option { return Option{"WithLogTarget", on} }
+
+// WithThreshold sets the error at which [Huber] (delta) and [SmoothL1] (beta) turn from quadratic
+// to linear. The default is 1.
+func WithThreshold(threshold float64) Option { return Option{"WithThreshold", threshold} }
+
+// WithMargin sets a loss's margin.
+func WithMargin(margin float64) Option { return Option{"WithMargin", margin} }
+
+// WithBlank sets the blank class of [CTC]. The default is 0.
+func WithBlank(class int) Option { return Option{"WithBlank", class} }
+
+// WithZeroInfinity makes [CTC] give no loss and no gradient for an input too short for its target.
+func WithZeroInfinity(on bool) Option { return Option{"WithZeroInfinity", on} }
+
+// WithIncludeLastOffset says that the offsets of an [EmbeddingBag] end with the number of indices.
+func WithIncludeLastOffset(on bool) Option { return Option{"WithIncludeLastOffset", on} }
+
+// WithApproximate chooses GELU's formula: "none" (the default) or "tanh".
+func WithApproximate(formula string) Option { return Option{"WithApproximate", formula} }
+
+// WithDropout sets the probability of dropout inside attention, a transformer or a recurrent layer.
+func WithDropout(p float64) Option { return Option{"WithDropout", p} }
+
+// WithBatchFirst makes sequences [batch, length, features], and not [length, batch, features].
+func WithBatchFirst(on bool) Option { return Option{"WithBatchFirst", on} }
+
+// WithKeyValueSizes sets the features of attention's keys and values (kdim and vdim), where they
+// differ from the queries'.
+func WithKeyValueSizes(key, value int) Option { return Option{"WithKeyValueSizes", [2]int{key, value}} }
+
+// WithAddBiasKV appends a learned key and value to every sequence.
+func WithAddBiasKV(on bool) Option { return Option{"WithAddBiasKV", on} }
+
+// WithAddZeroAttn appends a key and a value of zeros to every sequence.
+func WithAddZeroAttn(on bool) Option { return Option{"WithAddZeroAttn", on} }
+
+// WithCausal hides from each query the keys that come after it. Unlike is_causal in PyTorch's
+// layers, it is no hint and needs no mask.
+func WithCausal(on bool) Option { return Option{"WithCausal", on} }
+
+// WithMask hides keys from queries where a bool mask is true, or adds a floating-point one to the
+// scores. Its shape is [queries, keys] or [batch × heads, queries, keys].
+func WithMask(mask *torch.Tensor) Option { return Option{"WithMask", mask} }
+
+// WithPaddingMask is [WithMask] for all queries alike. Its shape is [batch, keys].
+func WithPaddingMask(mask *torch.Tensor) Option { return Option{"WithPaddingMask", mask} }
+
+// WithMemoryMask is [WithMask] for a decoder's attention to its memory.
+func WithMemoryMask(mask *torch.Tensor) Option { return Option{"WithMemoryMask", mask} }
+
+// WithMemoryPaddingMask is [WithPaddingMask] for a decoder's attention to its memory.
+func WithMemoryPaddingMask(mask *torch.Tensor) Option { return Option{"WithMemoryPaddingMask", mask} }
+
+// WithAllowed is the mask of [Attention]. As in PyTorch, a bool one has the opposite sense of
+// [WithMask]: true lets a query see a key. A floating-point one is added to the scores.
+func WithAllowed(mask *torch.Tensor) Option { return Option{"WithAllowed", mask} }
+
+// WithScale sets the factor of attention's scores. The default is 1/√features.
+func WithScale(scale float64) Option { return Option{"WithScale", scale} }
+
+// WithGroupedQuery lets several heads of queries share one head of keys and values.
+func WithGroupedQuery(on bool) Option { return Option{"WithGroupedQuery", on} }
+
+// WithFeedForward sets the width inside a transformer layer's feed-forward block. The default is 2048.
+func WithFeedForward(width int) Option { return Option{"WithFeedForward", width} }
+
+// WithActivation sets the activation of a transformer layer. The default is [NewReLU].
+func WithActivation(activation Layer) Option { return Option{"WithActivation", &activation} }
+
+// WithNormFirst makes a transformer layer normalise before each block, and not after it.
+func WithNormFirst(on bool) Option { return Option{"WithNormFirst", on} }
+
+// WithLayers sets how many recurrent layers are stacked. The default is 1.
+func WithLayers(count int) Option { return Option{"WithLayers", count} }
+
+// WithBidirectional makes a recurrent layer read its sequences in both directions.
+func WithBidirectional(on bool) Option { return Option{"WithBidirectional", on} }
+
+// WithProjection projects an [LSTM]'s hidden state down to this size.
+func WithProjection(size int) Option { return Option{"WithProjection", size} }
+
+// WithLengths gives the true length of each padded sequence, in any order, and stands for PyTorch's
+// packed sequences. A recurrent layer's state stops at that length, and its later outputs are zero.
+func WithLengths(lengths []int) Option { return Option{"WithLengths", lengths} }
+
+// WithGenerator makes an initialiser draw from this generator, and not its device's default one.
+func WithGenerator(generator *torch.Generator) Option { return Option{"WithGenerator", generator} }
+
+// WithGain scales what an initialiser draws. See [Gain].
+func WithGain(gain float64) Option { return Option{"WithGain", gain} }
+
+// WithFanOut makes a Kaiming initialiser keep the variance of the backward pass, not the forward one.
+func WithFanOut(on bool) Option { return Option{"WithFanOut", on} }
+
+// WithNegativeSlope sets the slope of a leaky ReLU below zero.
+func WithNegativeSlope(slope float64) Option { return Option{"WithNegativeSlope", slope} }

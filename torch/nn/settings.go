@@ -63,6 +63,13 @@ func (s *settings) between(low, high float64, what string, value float64) float6
 	return value
 }
 
+func (s *settings) positive(what string, value float64) float64 {
+	if !(value > 0) {
+		s.fail("%s must be above 0, not %v", what, value)
+	}
+	return value
+}
+
 func (s *settings) oneOf(what, value string, choices ...string) int {
 	index := slices.Index(choices, value)
 	if index < 0 {
