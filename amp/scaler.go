@@ -1,0 +1,289 @@
+package amp
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"reflect"
+
+	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/optim"
+)
+
+// ErrScaleCollapsed is what [GradScaler.Update] wraps when the scale has fallen below its minimum.
+var ErrScaleCollapsed = errors.New("the gradient scale has collapsed")
+
+// ScalerConfig adjusts a [GradScaler]. A zero field means its default.
+type ScalerConfig struct {
+	InitialScale   float64 // 65536
+	GrowthFactor   float64 // 2
+	BackoffFactor  float64 // 0.5
+	GrowthInterval int     // the updates without an overflow after which the scale grows: 2000
+	MinScale       float64 // a scale below this has collapsed: 2⁻¹⁴
+
+	// ReduceOverflow is for ranks that each hold only a share of the gradients. It must replace flag,
+	// a float32 that is 1 after an overflow and else 0, with its sum or maximum over the ranks. It is
+	// called once for each optimizer and update, also on a rank that has no gradients.
+	ReduceOverflow func(ctx context.Context, flag *torch.Tensor) error
+}
+
+func (c ScalerConfig) check() error {
+	switch {
+	case !(float32(c.InitialScale) > 0 && c.InitialScale <= math.MaxFloat32):
+		return fmt.Errorf("the scale is %v, but must be above 0 and fit a float32", c.InitialScale)
+	case !(c.GrowthFactor > 1 && c.GrowthFactor <= math.MaxFloat32):
+		return fmt.Errorf("the growth factor is %v, but must be finite and above 1", c.GrowthFactor)
+	case !(c.BackoffFactor > 0 && c.BackoffFactor < 1):
+		return fmt.Errorf("the backoff factor is %v, but must be between 0 and 1", c.BackoffFactor)
+	case c.GrowthInterval < 1 || c.GrowthInterval > math.MaxInt32:
+		return fmt.Errorf("the growth interval is %d, but must be from 1 to %d", c.GrowthInterval, math.MaxInt32)
+	case !(c.MinScale > 0 && c.MinScale <= c.InitialScale):
+		return fmt.Errorf("the scale is %v and its minimum %v, but the minimum must be above 0 and not above the scale", c.InitialScale, c.MinScale)
+	}
+	return nil
+}
+
+// GradScaler keeps float16 gradients from vanishing. It multiplies the loss by a scale, divides the
+// gradients by it, skips an update whose gradients overflowed, and adapts the scale as PyTorch's
+// GradScaler does. Each update is:
+//
+//	scaler.Scale(loss).Backward() // once or more
+//	scaler.Unscale(ctx, opt)      // only to see the true gradients, as clipping must
+//	scaler.Step(ctx, opt)         // for each optimizer
+//	scaler.Update()               // once
+//
+// A GradScaler is not safe for concurrent use.
+type GradScaler struct {
+	config  ScalerConfig
+	device  torch.Device
+	enabled bool
+	onHost  bool // whether reading a tensor costs no wait
+
+	scale  *torch.Tensor // float32
+	streak *torch.Tensor // int32: updates since the scale last changed
+	// lowest is what the scale would be if every update since it was last read had overflowed.
+	lowest float32
+	scaled bool // whether Scale was ever called
+	turns  []*turn
+}
+
+// turn is one optimizer's part in the present update, from when its gradients are unscaled.
+type turn struct {
+	optimizer optim.Optimizer
+	overflow  *torch.Tensor
+	stepped   bool
+}
+
+// NewGradScaler returns a scaler for gradients on the device. It is enabled for Float16, on the
+// CPU too. At any other precision it changes nothing, and Step always steps.
+func NewGradScaler(device torch.Device, precision Precision, config ScalerConfig) (*GradScaler, error) {
+	config.InitialScale = cmp.Or(config.InitialScale, 65536)
+	config.GrowthFactor = cmp.Or(config.GrowthFactor, 2)
+	config.BackoffFactor = cmp.Or(config.BackoffFactor, 0.5)
+	config.GrowthInterval = cmp.Or(config.GrowthInterval, 2000)
+	config.MinScale = cmp.Or(config.MinScale, 0x1p-14)
+	s := &GradScaler{config: config, device: device, enabled: precision == Float16, onHost: device == torch.CPU}
+	err := cmp.Or(precision.check(), config.check())
+	if err == nil && s.enabled {
+		err = s.reset(config.InitialScale, 0)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("making a gradient scaler: %w", err)
+	}
+	return s, nil
+}
+
+func (s *GradScaler) reset(scale float64, streak int) error {
+	return torch.Try(func() {
+		torch.Scope(func() {
+			newScale, newStreak := torch.Full(nil, scale, torch.Float32, s.device), torch.Full(nil, streak, torch.Int32, s.device)
+			s.scale.Free()
+			s.streak.Free()
+			s.scale, s.streak, s.lowest = newScale.Keep(), newStreak.Keep(), float32(scale)
+		})
+	})
+}
+
+// Enabled reports whether s scales anything.
+func (s *GradScaler) Enabled() bool { return s.enabled }
+
+// CurrentScale returns a copy of the scale, or a 1 if s is not enabled. Only reading the copy waits
+// for the device.
+func (s *GradScaler) CurrentScale() *torch.Tensor {
+	if !s.enabled {
+		return torch.FromScalar[float32](1)
+	}
+	return s.scale.Clone()
+}
+
+// Scale returns loss times the scale, or loss itself if s is not enabled. A rank that has no loss,
+// and gets its gradients from other ranks, passes nil and gets nil.
+func (s *GradScaler) Scale(loss *torch.Tensor) *torch.Tensor {
+	s.scaled = true
+	if !s.enabled || loss == nil {
+		return loss
+	}
+	return torch.Tidy(func() *torch.Tensor { return loss.Mul(s.scale.To(loss.Device())) })
+}
+
+var (
+	unscale     = native.NewFunc("gradients.unscale")
+	updateScale = native.NewWrapper("aten::_amp_update_scale_",
+		"self growth_tracker found_inf scale_growth_factor scale_backoff_factor growth_interval")
+)
+
+// Unscale divides opt's gradients by the scale, and notes whether any overflowed. Call it at most
+// once an update, after the last backward pass. Step does it if you have not.
+func (s *GradScaler) Unscale(ctx context.Context, opt optim.Optimizer) error {
+	if !s.enabled {
+		return nil
+	}
+	t, err := s.turnOf(opt)
+	switch {
+	case err != nil:
+	case t == nil:
+		_, err = s.begin(ctx, opt)
+	case t.stepped:
+		err = errors.New("this optimizer has stepped already: call Update first")
+	default:
+		err = errors.New("they are unscaled already: do it once for each Update")
+	}
+	if err != nil {
+		return fmt.Errorf("unscaling gradients: %w", err)
+	}
+	return nil
+}
+
+func (s *GradScaler) turnOf(opt optim.Optimizer) (*turn, error) {
+	if opt == nil || !reflect.ValueOf(opt).Comparable() {
+		return nil, fmt.Errorf("an optimizer of type %T cannot be told from others: pass a pointer to one", opt)
+	}
+	for _, t := range s.turns {
+		if t.optimizer == opt {
+			return t, nil
+		}
+	}
+	return nil, nil
+}
+
+func (s *GradScaler) begin(ctx context.Context, opt optim.Optimizer) (*turn, error) {
+	t := &turn{optimizer: opt}
+	err := torch.Try(func() {
+		var params []*torch.Tensor
+		for _, p := range optim.Parameters(opt) {
+			if !s.scaled && torch.Tidy(func() bool { return p.Tensor.Grad() != nil }) {
+				native.Fail("%q has a gradient, but no loss was scaled: call Backward on scaler.Scale(loss)", p.Name)
+			}
+			params = append(params, p.Tensor)
+		}
+		t.overflow = (*torch.Tensor)(unscale.Call(params, s.scale).Tensor(0)).Keep()
+	})
+	if err != nil {
+		return nil, err
+	}
+	s.turns = append(s.turns, t)
+	if s.config.ReduceOverflow != nil {
+		if err := s.config.ReduceOverflow(ctx, t.overflow); err != nil {
+			t.overflow.FillScalarInPlace(1) // another rank's gradients may have overflowed
+			return nil, fmt.Errorf("sharing the overflow flag: %w", err)
+		}
+	}
+	return t, nil
+}
+
+// Step steps opt, unless its gradients overflowed. With a fused optimizer the device decides that,
+// and the host does not wait. An optimizer with no gradients is not an error.
+func (s *GradScaler) Step(ctx context.Context, opt optim.Optimizer) (Outcome, error) {
+	outcome, err := s.step(ctx, opt)
+	if err != nil {
+		return Outcome{skipped: true}, fmt.Errorf("stepping the optimizer: %w", err)
+	}
+	return outcome, nil
+}
+
+func (s *GradScaler) step(ctx context.Context, opt optim.Optimizer) (outcome Outcome, err error) {
+	if opt == nil {
+		return outcome, errors.New("it is nil")
+	}
+	if !s.enabled {
+		return outcome, torch.Try(opt.Step)
+	}
+	t, err := s.turnOf(opt)
+	if err == nil && t == nil {
+		t, err = s.begin(ctx, opt)
+	}
+	if err != nil {
+		return outcome, err
+	}
+	if t.stepped {
+		return outcome, errors.New("it has stepped already: call Update after each step")
+	}
+	// Not an interface: a type that embeds Standard would have StepUnless, and lose its own Step.
+	standard, lazy := opt.(*optim.Standard)
+	err = torch.Try(func() {
+		if lazy && !s.onHost {
+			standard.StepUnless(t.overflow)
+			outcome.overflow = t.overflow.Detach().Keep()
+		} else if outcome.skipped = t.overflow.Item() != 0; !outcome.skipped {
+			opt.Step()
+		}
+		t.stepped = true
+	})
+	return outcome, err
+}
+
+// Outcome is what became of a [GradScaler.Step]. It stays valid for as long as it is kept.
+type Outcome struct {
+	skipped  bool
+	overflow *torch.Tensor // set if only the device knows
+}
+
+// Applied reports whether the optimizer stepped. It may wait for the device.
+func (o Outcome) Applied() bool {
+	if o.overflow != nil {
+		return o.overflow.Item() == 0
+	}
+	return !o.skipped
+}
+
+// Update ends an update. It lowers the scale if any optimizer's gradients overflowed, and raises it
+// after enough updates in which none did. If no optimizer took part, it does nothing.
+//
+// The error wraps [ErrScaleCollapsed] as soon as the scale is below its minimum. Update waits for
+// the device only when that has become possible: with the defaults, once in about 30 updates.
+func (s *GradScaler) Update() error {
+	if len(s.turns) == 0 {
+		return nil
+	}
+	defer s.endTurns()
+	err := torch.Try(func() {
+		torch.Scope(func() {
+			overflow := s.turns[0].overflow
+			for _, t := range s.turns[1:] {
+				overflow = overflow.Add(t.overflow)
+			}
+			updateScale.Call(s.scale, s.streak, overflow, s.config.GrowthFactor, s.config.BackoffFactor, s.config.GrowthInterval)
+		})
+		if s.lowest = float32(float64(s.lowest) * s.config.BackoffFactor); float64(s.lowest) < s.config.MinScale {
+			s.lowest = float32(s.scale.Item())
+		}
+	})
+	if err != nil {
+		return fmt.Errorf("updating the gradient scale: %w", err)
+	}
+	if float64(s.lowest) < s.config.MinScale {
+		return fmt.Errorf("%w to %g: the gradients are not finite at any scale, so look for a NaN in the data or the loss, lower the learning rate, or use bf16",
+			ErrScaleCollapsed, s.lowest)
+	}
+	return nil
+}
+
+func (s *GradScaler) endTurns() {
+	for _, t := range s.turns {
+		t.overflow.Free()
+	}
+	s.turns = nil
+}
