@@ -84,6 +84,9 @@ func (c Config) resolved() (Config, error) {
 	c.joinTimeout = cmp.Or(c.Timeout, 5*time.Minute)
 	c.Timeout = cmp.Or(c.Timeout, 30*time.Minute)
 
+	if o := c.nccl; o.MinCTAs < 0 || o.MaxCTAs < 0 || o.MaxCTAs > 0 && o.MinCTAs > o.MaxCTAs {
+		return c, fmt.Errorf("NCCL's MinCTAs is %d and MaxCTAs is %d; they must be in order, or zero for no bound", o.MinCTAs, o.MaxCTAs)
+	}
 	if c.Logger == nil {
 		c.Logger = slog.Default()
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/gallop-ml/gallop/internal/monitor"
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/torch/cuda"
 )
 
 var (
@@ -67,7 +68,7 @@ func (m *member) checkBackend() error {
 	case m.config.Device.Type() != "cuda":
 		return fmt.Errorf("NCCL was asked for, but the device is %v; use a CUDA device, or another backend", m.config.Device)
 	}
-	return nil
+	return cuda.WithDevice(m.config.Device, func() {})
 }
 
 func (m *member) connect(ctx context.Context, j *joining, find func(context.Context, *joining) error) error {

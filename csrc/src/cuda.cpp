@@ -1,0 +1,105 @@
+// Devices, streams, events and memory statistics. libtorch's device-neutral interfaces reach CUDA
+// without its headers, so this compiles alike against every build.
+#include <ATen/Context.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
+
+#include "binding.h"
+
+namespace gallop {
+namespace {
+
+using StreamRef = const std::shared_ptr<c10::Stream>&;
+using EventRef = const std::shared_ptr<c10::Event>&;
+
+int deviceCount() { return at::hasCUDA() ? at::detail::getCUDAHooks().deviceCount() : 0; }
+
+// Checks that `device` is a GPU of this machine, and makes CUDA ready for use.
+at::Device ready(at::Device device) {
+  TORCH_CHECK(device.is_cuda(), device, " is not a CUDA device");
+#ifndef GALLOP_CUDA
+  TORCH_CHECK(false, "this runtime's libtorch was built without CUDA; run `gallop setup --cuda`");
+#endif
+  const int count = deviceCount();
+  TORCH_CHECK(count > 0, "no GPU was found; check the NVIDIA driver and CUDA_VISIBLE_DEVICES");
+  TORCH_CHECK(device.index() < count, "there is no ", device, ": this process sees ", count,
+              " GPUs");
+  at::globalContext().lazyInitDevice(c10::kCUDA);
+  return device.has_index() ? device : c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice();
+}
+
+const c10::impl::DeviceGuardImplInterface& cuda() {
+  return *c10::impl::getDeviceGuardImpl(c10::kCUDA);
+}
+
+void defineDevices() {
+  define("cuda.device_count", [] { return deviceCount(); });
+  define("mps.available", [] { return at::hasMPS(); });
+  define("cuda.current_device", [] { return ready(c10::kCUDA); });
+  define("cuda.device_guard",
+         [](at::Device device) { return std::make_shared<c10::DeviceGuard>(ready(device)); });
+  define("cuda.synchronize", [](at::Device device) {
+    device = ready(device);
+    cuda().synchronizeDevice(device.index());
+  });
+}
+
+void defineStreams() {
+  define("stream.new", [](at::Device device, bool high_priority) {
+    device = ready(device);
+    return std::make_shared<c10::Stream>(cuda().getStreamFromGlobalPool(device, high_priority));
+  });
+  define("stream.current", [](at::Device device) {
+    device = ready(device);
+    return std::make_shared<c10::Stream>(cuda().getStream(device));
+  });
+  define("stream.guard", [](StreamRef s) { return std::make_shared<c10::StreamGuard>(*s); });
+  define("stream.done", [](StreamRef s) { return s->query(); });
+  define("stream.synchronize", [](StreamRef s) { s->synchronize(); });
+  define("stream.wait", [](StreamRef s, EventRef event) { event->block(*s); });
+  define("stream.retain", [](StreamRef s, const at::Tensor& t) { t.record_stream(*s); });
+  define("stream.record", [](StreamRef s) {
+    auto event = std::make_shared<c10::Event>(c10::kCUDA, c10::EventFlag::BACKEND_DEFAULT);
+    event->record(*s);
+    return event;
+  });
+  define("event.done", [](EventRef event) { return event->query(); });
+  define("event.synchronize", [](EventRef event) { event->synchronize(); });
+  define("event.milliseconds", [](EventRef start, EventRef end) {
+    start->synchronize();
+    end->synchronize();
+    return start->elapsedTime(*end);
+  });
+}
+
+void defineMemory() {
+  define("cuda.memory", [](at::Device device) {
+    const c10::DeviceIndex index = ready(device).index();
+    c10::DeviceAllocator* allocator = c10::getDeviceAllocator(c10::kCUDA);
+    const auto stats = allocator->getDeviceStats(index);
+    const auto [free, total] = allocator->getMemoryInfo(index);
+    constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    return std::tuple(stats.allocated_bytes[kAll].current, stats.allocated_bytes[kAll].peak,
+                      stats.reserved_bytes[kAll].current, stats.reserved_bytes[kAll].peak, free,
+                      total);
+  });
+  define("cuda.reset_peaks", [](at::Device device) {
+    const c10::DeviceIndex index = ready(device).index();
+    c10::getDeviceAllocator(c10::kCUDA)->resetPeakStats(index);
+  });
+  define("cuda.empty_cache", [] {
+    ready(c10::kCUDA);
+    c10::getDeviceAllocator(c10::kCUDA)->emptyCache();
+  });
+}
+
+const Definitions kDefinitions{[] {
+  defineDevices();
+  defineStreams();
+  defineMemory();
+}};
+
+}  // namespace
+}  // namespace gallop

@@ -1,0 +1,51 @@
+package nccl
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/gallop-ml/gallop/internal/distbridge"
+	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/torch/cuda"
+	"github.com/gallop-ml/gallop/torch/dist"
+)
+
+var version = native.NewFunc("nccl.version")
+
+// Version returns the version of NCCL in the runtime's libtorch, such as "2.28.9", or an error if it
+// has none.
+func Version() (string, error) {
+	v, err := version.Try()
+	if err != nil {
+		return "", err
+	}
+	code := v.Int(0)
+	if code == 0 {
+		return "", errors.New("nccl: this runtime's libtorch was built without NCCL; run `gallop setup --cuda`")
+	}
+	return fmt.Sprintf("%d.%d.%d", code>>32, code>>16&0xffff, code&0xffff), nil
+}
+
+// Available reports whether the runtime has NCCL and this process has a GPU.
+func Available() bool {
+	_, err := Version()
+	return err == nil && cuda.DeviceCount() > 0
+}
+
+// Options tunes a group's communicator. Zero values leave the choice to NCCL, which also reads its
+// own NCCL_* variables.
+type Options struct {
+	// HighPriority runs collectives on a stream that the GPU prefers to computation.
+	HighPriority bool
+	// MinCTAs and MaxCTAs bound the thread blocks that one collective takes from computation.
+	MinCTAs, MaxCTAs int
+	// Network names the transport between hosts, such as "IB" or "Socket".
+	Network string
+}
+
+// Configure returns config with these options, which apply if the group uses NCCL. Its subgroups
+// inherit them.
+func Configure(config dist.Config, options Options) dist.Config {
+	distbridge.SetNCCL(&config, distbridge.NCCL(options))
+	return config
+}
