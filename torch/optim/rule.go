@@ -33,6 +33,7 @@ func New(rule Rule, params []torch.NamedTensor, lr float64, options ...Option) *
 	}
 	return newStandard(algorithm{
 		name:     rule.Name,
+		mixes:    true,
 		required: names,
 		prepare:  func(_ *Group, param *torch.Tensor, s slots) { ensure(s, param, names...) },
 		update: func(g *Group, param, grad *torch.Tensor, s slots, step float64) {

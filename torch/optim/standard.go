@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gallop-ml/gallop/internal/hook"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 )
@@ -34,6 +35,8 @@ type algorithm struct {
 	name     string
 	defaults Group
 	options  []string // those that it takes; nil for any
+	// mixes is set unless each element's update is known to depend on that element alone.
+	mixes bool
 	// required are the slots of every parameter that has state. optional ones depend on settings.
 	required, optional []string
 	// prepare makes the slots that a parameter lacks.
@@ -46,6 +49,13 @@ type algorithm struct {
 	declines func(g *Group, p torch.NamedTensor, s slots) bool
 	// takesSparse is nil for an algorithm that never does.
 	takesSparse func(g *Group) bool
+}
+
+func init() {
+	hook.Elementwise = func(opt any) bool {
+		o, ok := opt.(*Standard)
+		return ok && !o.mixes
+	}
 }
 
 func newStandard(a algorithm, params []torch.NamedTensor, lr float64, options []Option) *Standard {
