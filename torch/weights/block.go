@@ -1,6 +1,7 @@
 package weights
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -24,6 +25,7 @@ type block struct {
 	dtype       torch.DType
 	start, size int64  // in bytes
 	crc         uint32 // zero if the file has none
+	inline      []byte // the elements, if they are in the pickle itself
 	views       []*view
 }
 
@@ -36,6 +38,16 @@ type view struct {
 	conj    bool
 	neg     bool
 	tensor  *torch.Tensor // once loaded
+}
+
+// sameView is equal for views that show the same elements in the same way.
+type sameView struct {
+	block  *block
+	layout string
+}
+
+func (v *view) identity() sameView {
+	return sameView{v.block, fmt.Sprint(v.shape, v.strides, v.offset, v.conj, v.neg)}
 }
 
 // byteSize returns the size of a dense tensor. Sizes of zero count as one for the limit, since
@@ -100,7 +112,11 @@ func (b *block) load(ctx context.Context, r io.ReaderAt) (err error) {
 	if err != nil {
 		return err
 	}
+	made := map[sameView]*torch.Tensor{}
 	for _, v := range b.views {
+		if v.tensor = made[v.identity()]; v.tensor != nil {
+			continue
+		}
 		switch {
 		case whole:
 			v.tensor = memory
@@ -116,12 +132,16 @@ func (b *block) load(ctx context.Context, r io.ReaderAt) (err error) {
 		if v.neg {
 			v.tensor = torch.Call("_neg_view", v.tensor)[0].(*torch.Tensor)
 		}
+		made[v.identity()] = v.tensor
 	}
 	return nil
 }
 
 // read fills data from an offset in the block, and checks the whole block's checksum.
 func (b *block) read(ctx context.Context, r io.ReaderAt, offset int64, data []byte) error {
+	if b.inline != nil {
+		r = bytes.NewReader(b.inline)
+	}
 	var crc uint32
 	at := b.start
 	next := func(part []byte) error {

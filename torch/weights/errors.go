@@ -19,6 +19,7 @@ var (
 // The limits on what describes tensors. The tensors themselves may be of any size.
 const (
 	maxHeader = 100_000_000 // bytes of a header, index or pickle; the same as Python's safetensors
+	maxValues = 5_000_000   // instructions in a pickle, and values that they unfold into
 	maxDepth  = 100         // containers inside one another
 	maxDims   = 64          // of a tensor
 )

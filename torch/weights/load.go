@@ -2,27 +2,21 @@ package weights
 
 import (
 	"context"
+	"fmt"
 	"io"
 
-	"github.com/gallop-ml/gallop/internal/storage"
 	"github.com/gallop-ml/gallop/torch"
 )
 
-// Load reads a state dict.
+// Load reads a state dict from a safetensors or torch.save file, from an index and its shards, or
+// from a folder that has one of these under its usual name, such as model.safetensors.
 func Load(ctx context.Context, location string) (map[string]*torch.Tensor, error) {
-	dir, name := storage.Split(location)
-	folder, err := storage.Open(ctx, dir)
+	s, err := open(ctx, location)
 	if err != nil {
 		return nil, err
 	}
-	defer folder.Close()
-	file, err := folder.Open(ctx, name)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	tensors, err := Read(ctx, file, file.Size())
-	return tensors, storage.PathError("load", folder.Location(name), err)
+	defer s.close()
+	return s.stateDict(ctx)
 }
 
 // Read is [Load] for the size bytes of one file in r. It reads the tensors in the file's order.
@@ -31,14 +25,57 @@ func Read(ctx context.Context, r io.ReaderAt, size int64) (map[string]*torch.Ten
 	if err != nil {
 		return nil, err
 	}
-	return tidy(func() (map[string]*torch.Tensor, error) {
-		if err := c.load(ctx, r); err != nil {
-			return nil, err
-		}
-		tensors := map[string]*torch.Tensor{}
-		for name, v := range c.root.(map[string]any) {
-			tensors[name] = v.(*view).tensor
-		}
-		return tensors, nil
+	return (&fileSet{root: c.root, parts: []part{{contents: c, r: r}}}).stateDict(ctx)
+}
+
+// LoadValue is [Load] for a torch.save file that is more than a state dict. [StateDict] takes one
+// out of the result. Python's values arrive as these:
+//
+//	None, bool, str, bytes    nil, bool, string, []byte
+//	int, float, complex       int (*big.Int beyond 64 bits), float64, complex128
+//	list, set                 []any
+//	tuple, torch.Size         Tuple
+//	dict                      map[string]any, or map[any]any if a key is not a string
+//	tensor, NumPy array       *torch.Tensor
+//	dtype, device             torch.DType, torch.Device
+func LoadValue(ctx context.Context, location string) (any, error) {
+	s, err := open(ctx, location)
+	if err != nil {
+		return nil, err
+	}
+	defer s.close()
+	return s.load(ctx)
+}
+
+func (s *fileSet) stateDict(ctx context.Context) (map[string]*torch.Tensor, error) {
+	if _, err := flat[*view](s.root); err != nil {
+		return nil, blame(s.location, fmt.Errorf("%w: use LoadValue and StateDict", err))
+	}
+	value, err := s.load(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return flat[*torch.Tensor](value)
+}
+
+// load frees what it has made if it fails.
+func (s *fileSet) load(ctx context.Context) (value any, err error) {
+	at := s.location
+	panicked := torch.Try(func() {
+		value = torch.Tidy(func() any {
+			for _, p := range s.parts {
+				at = p.location
+				for _, b := range p.blocks {
+					if err = b.load(ctx, p.r); err != nil {
+						return nil
+					}
+				}
+			}
+			return withTensors(s.root)
+		})
 	})
+	if panicked != nil {
+		err = panicked
+	}
+	return value, blame(at, err)
 }

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"io"
 	"maps"
+	"slices"
+	"strings"
 
 	"github.com/gallop-ml/gallop/internal/storage"
 	"github.com/gallop-ml/gallop/torch"
@@ -14,7 +16,8 @@ import (
 type Option func(*config)
 
 type config struct {
-	metadata map[string]string
+	metadata  map[string]string
+	shardSize *int64
 }
 
 func newConfig(options []Option) (c config) {
@@ -33,24 +36,83 @@ func Metadata(pairs map[string]string) Option {
 	return func(c *config) { maps.Copy(c.metadata, pairs) }
 }
 
-// Save writes a state dict.
+// ShardSize sets the most bytes of tensors in a shard, which is 5 GB otherwise. A larger tensor gets
+// a shard of its own. It applies only to a name that ends in ".safetensors.index.json".
+func ShardSize(bytes int64) Option { return func(c *config) { c.shardSize = &bytes } }
+
+var errNotSharded = errors.New("ShardSize needs Save and the name of an index, such as model" + indexSuffix)
+
+// Save writes a state dict, from any devices, and makes the folders above it. The end of the name
+// chooses the format:
+//
+//	.pt .pth .bin .ckpt .tar   torch.save
+//	.safetensors.index.json    an index, with safetensors shards beside it
+//	anything else              safetensors
+//
+// The tensors must not change until it returns.
 func Save(ctx context.Context, location string, tensors map[string]*torch.Tensor, options ...Option) error {
 	return saveAt(ctx, location, func(folder storage.Folder, name string) error {
-		return folder.Write(ctx, name, func(w io.Writer) error { return Write(ctx, w, tensors, options...) })
+		var write func(io.Writer) error
+		var err error
+		switch c := newConfig(options); {
+		case hasSuffix(name, indexSuffix):
+			return saveShards(ctx, folder, name, tensors, c)
+		case hasSuffix(name, ".index.json"):
+			err = errors.New("only safetensors can be saved in shards: end the name in " + indexSuffix)
+		case !hasSuffix(name, ".pt", ".pth", ".bin", ".ckpt", ".tar"):
+			write, err = fileWriter(ctx, tensors, c)
+		case c.shardSize != nil:
+			err = errNotSharded
+		case len(c.metadata) > 0:
+			err = errors.New("a torch.save file has no metadata: save as safetensors, or nest the tensors with SaveValue")
+		default:
+			write, err = archiveWriter(ctx, tensors)
+		}
+		if err != nil {
+			return err
+		}
+		return folder.Write(ctx, name, write)
+	})
+}
+
+// SaveValue writes a torch.save file, which Python's torch.load reads with weights_only=True. value
+// may be nil, a bool, number, string, []byte, tensor, [torch.DType] or [torch.Device], or a slice,
+// [Tuple] or map of any of these. A map's keys may be strings or numbers, and are sorted.
+func SaveValue(ctx context.Context, location string, value any) error {
+	return saveAt(ctx, location, func(folder storage.Folder, name string) error {
+		if hasSuffix(name, ".safetensors", ".index.json") {
+			return errors.New("SaveValue writes torch.save files: end the name in .pt, or use Save")
+		}
+		write, err := archiveWriter(ctx, value)
+		if err != nil {
+			return err
+		}
+		return folder.Write(ctx, name, write)
 	})
 }
 
 // Write writes a state dict to w as one safetensors file.
 func Write(ctx context.Context, w io.Writer, tensors map[string]*torch.Tensor, options ...Option) error {
-	list, err := sourcesOf(tensors)
-	if err != nil {
-		return err
-	}
-	write, err := safetensorsWriter(ctx, list, newConfig(options).metadata)
+	write, err := fileWriter(ctx, tensors, newConfig(options))
 	if err != nil {
 		return err
 	}
 	return write(w)
+}
+
+func fileWriter(ctx context.Context, tensors map[string]*torch.Tensor, c config) (func(io.Writer) error, error) {
+	if c.shardSize != nil {
+		return nil, errNotSharded
+	}
+	list, err := sourcesOf(tensors)
+	if err != nil {
+		return nil, err
+	}
+	return safetensorsWriter(ctx, list, c.metadata)
+}
+
+func hasSuffix(name string, suffixes ...string) bool {
+	return slices.ContainsFunc(suffixes, func(suffix string) bool { return strings.HasSuffix(strings.ToLower(name), suffix) })
 }
 
 func saveAt(ctx context.Context, location string, save func(folder storage.Folder, name string) error) error {

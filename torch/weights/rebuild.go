@@ -1,0 +1,197 @@
+package weights
+
+import (
+	"encoding/binary"
+	"fmt"
+	"math"
+	"math/big"
+	"strings"
+
+	"github.com/gallop-ml/gallop/internal/pickle"
+	"github.com/gallop-ml/gallop/torch"
+)
+
+// tensor reads a call of one of the functions that rebuild a tensor.
+func (u *unpickler) tensor(o *pickle.Object) *view {
+	switch name := nameOf(o.Func); name {
+	case "torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state":
+		return u.wrapped(arg[*pickle.Object](u, o.Args, 0))
+	case "torch._tensor._rebuild_from_type_v2": // a tensor with attributes
+		return u.wrapped(&pickle.Object{Func: arg[pickle.Global](u, o.Args, 0), Args: arg[pickle.Tuple](u, o.Args, 2)})
+	case "torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2":
+		return u.strided(o.Args, 0, 6)
+	case "torch._utils._rebuild_tensor_v3":
+		dtype, ok := dtypeNamed(arg[pickle.Global](u, o.Args, 6))
+		if !ok {
+			u.fail(damaged("a tensor has no dtype"))
+		}
+		return u.strided(o.Args, dtype, 7)
+	case "numpy._core.multiarray._reconstruct":
+		return u.numpyArray(o)
+	default:
+		u.fail(unsupported("its pickle calls %s, which gives no data that can be read", name))
+		return nil
+	}
+}
+
+// wrapped reads the plain tensor inside a parameter or the like.
+func (u *unpickler) wrapped(o *pickle.Object) *view {
+	if u.err == nil && !strings.HasPrefix(nameOf(o.Func), "torch._utils._rebuild_tensor") {
+		u.fail(unsupported("a parameter holds %s, and not a plain tensor", nameOf(o.Func)))
+	}
+	if u.err != nil {
+		return nil
+	}
+	return u.object(o).(*view)
+}
+
+// strided reads (storage, offset, shape, strides, ...), with any lazy flags at position flagsAt.
+func (u *unpickler) strided(args pickle.Tuple, dtype torch.DType, flagsAt int) *view {
+	id, _ := arg[pickle.Persistent](u, args, 0).ID.(pickle.Tuple)
+	v := &view{block: u.storage(id, dtype), offset: arg[int](u, args, 1), shape: u.sizes(args, 2), strides: u.sizes(args, 3)}
+	if u.err != nil {
+		return nil
+	}
+	if flagsAt < len(args) && args[flagsAt] != nil {
+		flags, _ := u.value(args[flagsAt]).(map[string]any)
+		v.conj, v.neg = flags["conj"] == true, flags["neg"] == true
+	}
+	if _, err := byteSize(v.block.dtype, v.shape); err != nil {
+		u.fail(fmt.Errorf("a tensor in %s: %w", v.block.name, err))
+		return nil
+	}
+	fits := v.offset >= 0 && len(v.strides) == len(v.shape) && (!v.conj || v.block.dtype.IsComplex())
+	if fits {
+		_, _, fits = v.span()
+	}
+	if !fits {
+		u.fail(damaged("a tensor of shape %v, strides %v and offset %d does not fit the %d bytes of %s", v.shape, v.strides, v.offset, v.block.size, v.block.name))
+		return nil
+	}
+	v.block.views = append(v.block.views, v)
+	return v
+}
+
+func (u *unpickler) sizes(args pickle.Tuple, at int) []int {
+	tuple := arg[pickle.Tuple](u, args, at)
+	if len(tuple) > maxDims {
+		u.fail(overLimit("a tensor has %d dimensions, and the limit is %d", len(tuple), maxDims))
+		return nil
+	}
+	u.spend(64 * len(tuple))
+	sizes := make([]int, len(tuple))
+	for i := range sizes {
+		if sizes[i] = arg[int](u, tuple, i); sizes[i] < 0 || sizes[i] > maxBytes {
+			u.fail(damaged("a tensor has a size or stride of %d", sizes[i]))
+		}
+	}
+	return sizes
+}
+
+// storage reads ("storage", class, key, device, count). An untyped one counts bytes, and its tensors
+// give the dtype.
+func (u *unpickler) storage(id pickle.Tuple, dtype torch.DType) *block {
+	kind, class, key, count := arg[string](u, id, 0), arg[pickle.Global](u, id, 1), arg[string](u, id, 2), arg[int](u, id, 4)
+	unit := storageClasses[class.Name]
+	if class == untypedStorage {
+		unit = torch.Uint8
+	}
+	if dtype == 0 {
+		dtype = unit
+	}
+	if kind != "storage" || unit == 0 {
+		u.fail(damaged("a tensor has no storage"))
+	}
+	if !u.spend(len(key)) {
+		return nil
+	}
+	b := u.records[key]
+	if b == nil {
+		if b, u.err = u.record("data/" + key); u.err != nil {
+			return nil
+		}
+		b.dtype, u.records[key], u.blocks = dtype, b, append(u.blocks, b)
+	}
+	switch width := int64(unit.Size()); {
+	case b.size%width != 0 || b.size/width != int64(count):
+		u.fail(damaged("%s has %d bytes, but should hold %d elements of %v", b.name, b.size, count, unit))
+	case b.dtype != dtype && b.size > 0:
+		u.fail(unsupported("%s is used as both %v and %v", b.name, b.dtype, dtype))
+	case b.dtype != dtype: // torch.save allows this of empty storages
+		b = &block{name: b.name, dtype: dtype, inline: []byte{}}
+		u.blocks = append(u.blocks, b)
+	}
+	return b
+}
+
+var numpyDTypes = map[string]torch.DType{
+	"b1": torch.Bool, "i1": torch.Int8, "i2": torch.Int16, "i4": torch.Int32, "i8": torch.Int64,
+	"u1": torch.Uint8, "u2": torch.Uint16, "u4": torch.Uint32, "u8": torch.Uint64,
+	"f2": torch.Float16, "f4": torch.Float32, "f8": torch.Float64, "c8": torch.Complex64, "c16": torch.Complex128,
+}
+
+func (u *unpickler) numpyDType(o *pickle.Object) torch.DType {
+	if u.err != nil {
+		return 0
+	}
+	state, _ := o.State.(pickle.Tuple)
+	code, order := arg[string](u, o.Args, 0), arg[string](u, state, 1)
+	if numpyDTypes[code] == 0 || order == ">" {
+		u.fail(unsupported("it holds NumPy data of type %.20q, which is no tensor's", order+code))
+	}
+	return numpyDTypes[code]
+}
+
+// numpyArray reads an array, whose state is (version, shape, dtype, is column-major, bytes).
+func (u *unpickler) numpyArray(o *pickle.Object) *view {
+	state, _ := o.State.(pickle.Tuple)
+	shape, dtype := u.sizes(state, 1), u.numpyDType(arg[*pickle.Object](u, state, 2))
+	columnMajor, data := arg[bool](u, state, 3), u.bytes(state, 4)
+	if size, err := byteSize(dtype, shape); err != nil || size != int64(len(data)) {
+		u.fail(damaged("a NumPy array of %v%v has %d bytes", dtype, shape, len(data)))
+	}
+	if u.err != nil {
+		return nil
+	}
+	b := &block{name: "a NumPy array", dtype: dtype, size: int64(len(data)), inline: data}
+	v := &view{block: b, shape: shape}
+	if stride := 1; columnMajor {
+		for _, n := range shape {
+			v.strides, stride = append(v.strides, stride), stride*n
+		}
+	}
+	b.views, u.blocks = []*view{v}, append(u.blocks, b)
+	return v
+}
+
+func (u *unpickler) numpyScalar(args pickle.Tuple) any {
+	dtype, data := u.numpyDType(arg[*pickle.Object](u, args, 0)), u.bytes(args, 1)
+	if len(data) != dtype.Size() {
+		u.fail(damaged("a NumPy number of %v has %d bytes", dtype, len(data)))
+	}
+	if u.err != nil {
+		return nil
+	}
+	var padded [8]byte
+	copy(padded[:], data)
+	word, unused := binary.LittleEndian.Uint64(padded[:]), 64-8*len(data)
+	switch dtype {
+	case torch.Bool:
+		return word != 0
+	case torch.Float32:
+		return float64(math.Float32frombits(uint32(word)))
+	case torch.Float64:
+		return math.Float64frombits(word)
+	case torch.Int8, torch.Int16, torch.Int32, torch.Int64:
+		return int(int64(word<<unused) >> unused)
+	case torch.Uint8, torch.Uint16, torch.Uint32, torch.Uint64:
+		if word > math.MaxInt64 {
+			return new(big.Int).SetUint64(word)
+		}
+		return int(word)
+	default: // Go has no such number, or it is rare: a tensor holds it
+		b := &block{name: "a NumPy number", dtype: dtype, size: int64(len(data)), inline: data}
+		b.views, u.blocks = []*view{{block: b, shape: []int{}}}, append(u.blocks, b)
+		return b.views[0]
+	}
+}
