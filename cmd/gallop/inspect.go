@@ -1,0 +1,102 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+	"unicode"
+
+	"github.com/spf13/cobra"
+
+	_ "github.com/gallop-ml/gallop/remote/s3" // PATH may be an s3:// URL
+	"github.com/gallop-ml/gallop/torch/weights"
+)
+
+func newInspectCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "inspect PATH",
+		Short: "List a weight file, and check it for damage",
+		Long: `Inspect lists the tensors in a safetensors or torch.save file, in an index with its shards, or
+in a model's folder. PATH may be an s3:// URL. It needs no runtime and little memory.
+
+It exits with 1 if the file is damaged. It checks the structure of both formats, and the checksums
+of torch.save files. Safetensors has none.`,
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) != 1 {
+				return fmt.Errorf("inspect takes one PATH, and got %d", len(args))
+			}
+			return nil
+		},
+		RunE: func(cmd *cobra.Command, args []string) error {
+			return inspectWeights(cmd.Context(), cmd.OutOrStdout(), args[0])
+		},
+	}
+}
+
+func inspectWeights(ctx context.Context, out io.Writer, location string) error {
+	info, err := weights.Inspect(ctx, location)
+	if err != nil {
+		return err
+	}
+	if err := listWeights(out, info); err != nil {
+		return err
+	}
+	return weights.Verify(ctx, location)
+}
+
+func listWeights(out io.Writer, info weights.Info) error {
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "NAME\tDTYPE\tSHAPE\tSIZE")
+	var tensors int
+	var elements float64 // expanded views can add up to more than an int holds
+	for _, t := range info.Tensors {
+		count := 1
+		for _, n := range t.Shape {
+			count *= n
+		}
+		size := formatBytes(int64(count * t.DType.Size()))
+		if t.TiedTo != "" {
+			size = "tied to " + printable(t.TiedTo)
+		} else {
+			tensors, elements = tensors+1, elements+float64(count)
+		}
+		fmt.Fprintf(table, "%s\t%v\t%v\t%s\n", printable(t.Name), t.DType, t.Shape, size)
+	}
+	fmt.Fprintf(table, "\nformat:\t%s\n", info.Format)
+	if len(info.Shards) > 0 {
+		fmt.Fprintf(table, "shards:\t%d\n", len(info.Shards))
+	}
+	fmt.Fprintf(table, "tensors:\t%d\nelements:\t%.0f\nsize:\t%s\n", tensors, elements, formatBytes(info.Size))
+	for _, key := range slices.Sorted(maps.Keys(info.Metadata)) {
+		fmt.Fprintf(table, "metadata:\t%s = %s\n", printable(key), printable(info.Metadata[key]))
+	}
+	return table.Flush()
+}
+
+// printable keeps a file's text from flooding or steering the terminal.
+func printable(text string) string {
+	const limit = 200
+	if len(text) > limit {
+		text = strings.ToValidUTF8(text[:limit], "") + "..."
+	}
+	if text == "" || strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) || r == unicode.ReplacementChar }) {
+		return strconv.Quote(text)
+	}
+	return text
+}
+
+func formatBytes(n int64) string {
+	if n < 1024 {
+		return fmt.Sprintf("%d B", n)
+	}
+	size, unit := float64(n)/1024, 0
+	for ; size >= 1024; unit++ {
+		size /= 1024
+	}
+	return fmt.Sprintf("%.1f %ciB", size, "KMGTPE"[unit])
+}
