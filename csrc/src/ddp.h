@@ -1,0 +1,116 @@
+// Averages gradients across ranks, as a backward pass produces them.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "binding.h"
+#include "dist.h"
+#include "dist_communicator.h"
+
+namespace gallop::ddp {
+
+using dist::Tensors;
+using Indices = std::vector<size_t>;
+using Graph = std::unordered_set<const torch::autograd::Node*>;
+
+// When ranks find out which parameters have no gradient anywhere. Numbered as in package ddp.
+enum class Search : uint8_t { kNever, kEachPass, kFirstPass };
+
+// The arguments with which Go describes some parameters of one model.
+struct Spec {
+  explicit Spec(Reader& in);
+
+  std::shared_ptr<dist::Group> group;
+  std::string model;  // For errors.
+  std::vector<std::string> names;
+  Tensors parameters;
+  size_t bucket_bytes;
+  Search search;
+  std::optional<at::ScalarType> compression;
+};
+
+// Follows the gradients of some parameters through backward passes, and tells a subclass when each
+// is final. The subclass then sees every active parameter exactly once a synchronised pass, whether
+// or not this rank has a gradient for it, so all ranks make the same calls.
+class Synchronizer : public std::enable_shared_from_this<Synchronizer> {
+ public:
+  explicit Synchronizer(Spec spec);
+  virtual ~Synchronizer() = default;
+
+  const Spec& spec() const { return spec_; }
+  // The number of elements to reduce. It is zero only if nothing has ever been trainable.
+  int64_t size() const { return size_; }
+  // Whether there are gradients that no other rank has seen.
+  bool pending() const;
+  bool reachedBy(const Graph& graph) const;
+
+  // Starts a pass, and takes note of parameters that were frozen or thawed since the last.
+  void begin();
+  // Reduces during the pass. With Search::kEachPass, `graph` must hold the nodes that will run.
+  void overlap(const Graph& graph);
+  // Ends a pass that only accumulates.
+  void accumulate();
+  // Ends a synchronised pass, reducing whatever has not been. Without `has_loss`, this rank need
+  // have no gradients.
+  void synchronize(bool has_loss);
+  // Ends a pass that failed.
+  void abandon();
+
+ protected:
+  // Says which parameters to reduce from now on.
+  virtual void select(const Indices& active) = 0;
+  // A reduction is open(), then ready() for each active parameter, from inside a backward pass, and
+  // then close() with the parameters for which no rank had a gradient.
+  virtual void open() = 0;
+  virtual void ready(size_t index) = 0;
+  virtual void close(const Indices& unused) = 0;
+
+  dist::Communicator& communicator() const { return *spec_.group->communicator; }
+
+ private:
+  class Hook;
+
+  struct Slot {
+    decltype(torch::autograd::Edge::function) accumulator;
+    bool active = false;
+    bool touched = false;  // Its accumulator has run since the last reduction,
+    int runs = 0;          // and this often in this pass.
+    int expected = 1;      // How often it should. Only Search::kFirstPass learns another count.
+    bool marked = false;   // ready() has been called.
+  };
+
+  bool pending(size_t index) const;
+  bool wanted(size_t index) const;
+  bool ran() const;
+  void reselect();
+  void onGradient(size_t index);
+  void start();
+  void mark(size_t index);
+  void checkComplete(bool has_loss) const;
+  void findUnused();
+  std::string list(const Indices& indices) const;
+
+  const Spec spec_;
+  std::vector<Slot> slots_;
+  Indices active_;
+  int64_t size_ = 0;
+  bool stale_ = true;  // select() is due.
+
+  std::mutex mutex_;  // Each device has its own autograd thread.
+  bool in_pass_ = false;
+  bool open_ = false;
+  Indices absent_;             // To mark as soon as the pass runs.
+  std::vector<int32_t> used_;  // By position in active_: this rank has a gradient.
+  Indices unused_;
+  bool learnt_ = false;    // With Search::kFirstPass: `expected` is known,
+  bool searched_ = false;  // and so is unused_.
+};
+
+}  // namespace gallop::ddp

@@ -1,0 +1,156 @@
+// The two passes of SyncBatchNorm for which ATen has no fast CPU kernel.
+#pragma once
+
+#include <ATen/OpMathType.h>
+#include <ATen/Parallel.h>
+#include <ATen/TensorIterator.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/arange.h>
+#include <c10/util/accumulate.h>
+
+#include <algorithm>
+#include <vector>
+
+namespace gallop::ddp {
+
+// Loops of this fixed length become vector instructions.
+constexpr int kLanes = 8;
+
+// A dense tensor's memory as [outer, channels, inner]. With channels last, inner is 1.
+struct Extent {
+  explicit Extent(const at::Tensor& x)
+      : channels(x.size(1)),
+        inner(x.is_contiguous() ? c10::multiply_integers(x.sizes().slice(2)) : 1),
+        outer(x.numel() / (channels * inner)) {}
+
+  int64_t channels, inner, outer;
+};
+
+// Runs tasks on libtorch's threads. at::parallel_for would not, as the shim links no OpenMP.
+template <class Task>
+void parallelFor(int64_t tasks, int64_t total_elements, const Task& task) {
+  if (total_elements < at::internal::GRAIN_SIZE || at::get_num_threads() == 1) {
+    for (int64_t n = 0; n < tasks; ++n) task(n);
+    return;
+  }
+  const at::Tensor numbers = at::arange(tasks, at::kLong);
+  at::TensorIteratorConfig().add_const_input(numbers).build().for_each(
+      [&](char** data, const int64_t*, int64_t count, int64_t) {
+        for (int64_t n = 0; n < count; ++n) task(reinterpret_cast<int64_t*>(data[0])[n]);
+      },
+      /*grain_size=*/1);
+}
+
+template <class T>
+double widen(T value) {
+  return static_cast<at::opmath_type<T>>(value);
+}
+
+// Adds up x - shift and its square for one channel of a contiguous tensor.
+template <class T>
+void sumChannel(const T* x, Extent e, double shift, double& sum, double& square) {
+  double sums[kLanes] = {}, squares[kLanes] = {};
+  for (int64_t n = 0; n < e.outer; ++n, x += e.channels * e.inner) {
+    int64_t i = 0;
+    for (; i + kLanes <= e.inner; i += kLanes) {
+#pragma GCC unroll 8
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const double d = widen(x[i + lane]) - shift;
+        sums[lane] += d;
+        squares[lane] += d * d;
+      }
+    }
+    for (; i < e.inner; ++i) {
+      const double d = widen(x[i]) - shift;
+      sum += d;
+      square += d * d;
+    }
+  }
+  for (int lane = 0; lane < kLanes; ++lane) {
+    sum += sums[lane];
+    square += squares[lane];
+  }
+}
+
+// The same for every channel of one row.
+template <class T>
+[[gnu::noinline]] void sumRow(const T* __restrict x, int64_t channels,
+                              const double* __restrict shifts, double* __restrict sums,
+                              double* __restrict squares) {
+  const int64_t whole = channels / kLanes * kLanes;
+  const auto add = [&](int64_t c) {
+    const double d = widen(x[c]) - shifts[c];
+    sums[c] += d;
+    squares[c] += d * d;
+  };
+  for (int64_t c = 0; c < whole; ++c) add(c);
+  for (int64_t c = whole; c < channels; ++c) add(c);
+}
+
+// Writes each channel's mean, then its sum of squared deviations, in one pass. The sums are in
+// double precision and start from a sample of the channel, so a large mean cancels nothing. Their
+// order depends on the shape alone, not on the threads.
+template <class T>
+void moments(const at::Tensor& input, double* means, double* deviations) {
+  const Extent e(input);
+  const T* x = input.const_data_ptr<T>();
+  const int64_t parts = e.inner > 1 ? 1 : std::clamp<int64_t>(e.outer / 256, 1, 64);
+  std::vector<double> shifts(e.channels), sums(parts * e.channels), squares(sums.size());
+  for (int64_t c = 0; c < e.channels; ++c) shifts[c] = widen(x[c * e.inner]);
+  if (e.inner > 1) {
+    parallelFor(e.channels, input.numel(),
+                [&](int64_t c) { sumChannel(x + c * e.inner, e, shifts[c], sums[c], squares[c]); });
+  } else {
+    parallelFor(parts, input.numel(), [&](int64_t part) {
+      for (int64_t n = e.outer * part / parts; n < e.outer * (part + 1) / parts; ++n) {
+        sumRow(x + n * e.channels, e.channels, shifts.data(), &sums[part * e.channels],
+               &squares[part * e.channels]);
+      }
+    });
+  }
+  const auto count = static_cast<double>(e.outer * e.inner);
+  for (int64_t c = 0; c < e.channels; ++c) {
+    for (int64_t part = 1; part < parts; ++part) {
+      sums[c] += sums[part * e.channels + c];
+      squares[c] += squares[part * e.channels + c];
+    }
+    means[c] = shifts[c] + sums[c] / count;
+    deviations[c] = std::max(squares[c] - sums[c] * sums[c] / count, 0.0);
+  }
+}
+
+// dx = a dy + b (x - mean) + c for one row. With kEach, each element is a channel of its own.
+template <bool kEach, class T, class Math = at::opmath_type<T>>
+[[gnu::noinline]] void gradientRow(T* __restrict dx, const T* __restrict dy, const T* __restrict x,
+                                   int64_t count, const Math* __restrict terms, int64_t channels) {
+  const int64_t whole = count / kLanes * kLanes;
+  const auto write = [&](int64_t i) {
+    const Math* t = terms + (kEach ? i : 0);
+    dx[i] = t[0] * Math(dy[i]) + t[channels] * (Math(x[i]) - t[2 * channels]) + t[3 * channels];
+  };
+  for (int64_t i = 0; i < whole; ++i) write(i);
+  for (int64_t i = whole; i < count; ++i) write(i);
+}
+
+// `terms` is [4, channels]: a, b, mean and c.
+template <class T>
+void inputGradient(const at::Tensor& dx, const at::Tensor& dy, const at::Tensor& x,
+                   const at::Tensor& terms) {
+  const Extent e(x);
+  const auto* t = terms.const_data_ptr<at::opmath_type<T>>();
+  T* out = dx.mutable_data_ptr<T>();
+  const T* grad = dy.const_data_ptr<T>();
+  const T* in = x.const_data_ptr<T>();
+  parallelFor(e.inner > 1 ? e.outer * e.channels : e.outer, x.numel(), [&](int64_t row) {
+    if (e.inner > 1) {
+      const int64_t start = row * e.inner;
+      gradientRow<false>(out + start, grad + start, in + start, e.inner, t + row % e.channels,
+                         e.channels);
+    } else {
+      const int64_t start = row * e.channels;
+      gradientRow<true>(out + start, grad + start, in + start, e.channels, t, e.channels);
+    }
+  });
+}
+
+}  // namespace gallop::ddp

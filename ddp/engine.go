@@ -1,0 +1,185 @@
+package ddp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/gallop-ml/gallop/internal/distbridge"
+	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/dist"
+)
+
+var (
+	runBackward    = native.NewFunc("ddp.backward")
+	broadcast      = native.NewFunc("ddp.broadcast")
+	pytorchRebuild = native.NewFunc("ddp.pytorch_rebuild")
+)
+
+// engine is what the strategies and Model share: the prepared models, and the backward pass.
+type engine struct {
+	config Config
+
+	mu     sync.Mutex // held during each call
+	group  *dist.Group
+	closed bool
+	models []*prepared
+
+	// Each synchronizer (csrc/src/ddp.h) follows parameters of the model at its place in owners. A
+	// group of one has none.
+	synchronizers []*native.Object
+	owners        []*prepared
+
+	batchNorm *batchNorm // nil until a layer is converted
+	asPyTorch bool       // keep to DistributedDataParallel's sequence of collectives
+}
+
+var (
+	errBusy   = errors.New("another call is in progress; use it from one goroutine, and not from inside a backward pass")
+	errClosed = errors.New("it has been closed")
+)
+
+func (e *engine) start(group *dist.Group) error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	err := e.config.check()
+	switch {
+	case group == nil:
+		err = errors.New("the group is nil; get one from dist.Init")
+	case e.closed:
+		err = errClosed
+	case e.group != nil:
+		err = errors.New("it has been started already; each run needs a strategy of its own")
+	}
+	if err != nil {
+		return fmt.Errorf("ddp: starting: %w", err)
+	}
+	e.group = group
+	return nil
+}
+
+// do runs one exported method, and turns a *torch.Error that it panics with into its error.
+func (e *engine) do(method string, f func() error) (err error) {
+	defer func() {
+		if err != nil {
+			err = fmt.Errorf("ddp: %s: %w", method, err)
+		}
+	}()
+	if !e.mu.TryLock() {
+		return errBusy
+	}
+	defer e.mu.Unlock()
+	switch {
+	case e.closed:
+		return errClosed
+	case e.group == nil:
+		return errors.New("the strategy has not been started")
+	}
+	if panicked := torch.Try(func() { err = f() }); panicked != nil {
+		return panicked
+	}
+	return err
+}
+
+// together runs f, in which ranks wait for each other. If it fails here, they must stop waiting.
+func (e *engine) together(ctx context.Context, call string, f func()) error {
+	err := distbridge.Guard(ctx, e.group, call, func() error { return torch.Try(f) })
+	if err != nil && e.group.Size() > 1 {
+		e.group.Abort(err)
+	}
+	return err
+}
+
+func (e *engine) backward(ctx context.Context, loss *torch.Tensor, sync bool) error {
+	if e.batchNorm != nil {
+		e.batchNorm.follow(ctx)
+	}
+	// A bucket's turn among SyncBatchNorm's exchanges would depend on what each rank leaves unused.
+	overlap := e.batchNorm == nil || e.config.search() == searchNever
+	pass := func() {
+		if e.asPyTorch && (loss != nil || sync) {
+			e.beforePyTorchPass(sync)
+		}
+		reduced := runBackward.Call(e.synchronizers, loss, sync, overlap).List(0)
+		if !e.asPyTorch {
+			e.broadcastBuffers(reduced)
+		}
+	}
+	if !sync && e.batchNorm == nil && !e.asPyTorch {
+		return distbridge.Guard(ctx, e.group, "gradient accumulation", func() error { return torch.Try(pass) })
+	}
+	err := e.together(ctx, "gradient reduction", pass)
+	if e.batchNorm != nil {
+		err = explainUnequalWindows(err)
+	}
+	return err
+}
+
+// broadcastBuffers takes the places of the synchronizers that have just reduced.
+func (e *engine) broadcastBuffers(reduced native.Values) {
+	var done []*prepared
+	for i := range reduced {
+		if model := e.owners[reduced.Int(i)]; model.sharesBuffers && !slices.Contains(done, model) {
+			broadcast.Call(distbridge.Object(e.group), model.divergingBuffers())
+			done = append(done, model)
+		}
+	}
+}
+
+// beforePyTorchPass makes the calls that a Python rank has made in its forward.
+func (e *engine) beforePyTorchPass(sync bool) {
+	for i, model := range e.owners {
+		pytorchRebuild.Call(e.synchronizers[i])
+		if model.sharesBuffers && !model.accumulating {
+			pytorchBroadcast.Call(distbridge.Object(e.group), model.divergingBuffers())
+		}
+		model.accumulating = !sync
+	}
+}
+
+// synchronizer calls a constructor that takes a Spec (csrc/src/ddp.h) and then more, and adopts the
+// synchronizer that is its first result. It returns the other results too.
+func (e *engine) synchronizer(constructor *native.Func, model *prepared, params []torch.NamedTensor, more ...any) (*native.Object, native.Values) {
+	names := make([]string, len(params))
+	for i, p := range params {
+		names[i] = p.Name
+	}
+	results := constructor.Call(append([]any{
+		distbridge.Object(e.group), model.name, names, tensorsOf(params),
+		e.config.bucketBytes(), e.config.search(), wireDTypes[e.config.Compression],
+	}, more...)...)
+	e.synchronizers, e.owners = append(e.synchronizers, results.Object(0)), append(e.owners, model)
+	return results.Object(0), results[1:]
+}
+
+// dropSynchronizers frees all but the first few.
+func (e *engine) dropSynchronizers(keep int) {
+	for _, s := range e.synchronizers[keep:] {
+		s.Free()
+	}
+	e.synchronizers, e.owners = e.synchronizers[:keep], e.owners[:keep]
+}
+
+func (e *engine) close() error {
+	if !e.mu.TryLock() {
+		return fmt.Errorf("ddp: Close: %w", errBusy)
+	}
+	defer e.mu.Unlock()
+	e.dropSynchronizers(0)
+	if e.batchNorm != nil {
+		e.batchNorm.revert()
+	}
+	e.closed, e.models, e.batchNorm = true, nil, nil
+	return nil
+}
+
+func tensorsOf(named []torch.NamedTensor) []*torch.Tensor {
+	tensors := make([]*torch.Tensor, len(named))
+	for i, t := range named {
+		tensors[i] = t.Tensor
+	}
+	return tensors
+}

@@ -1,0 +1,47 @@
+package ddp
+
+import (
+	"context"
+
+	"github.com/gallop-ml/gallop/internal/distbridge"
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/dist"
+)
+
+// Model averages the gradients of one model across a group. For several models that one loss may
+// reach, or for SyncBatchNorm, use a [Strategy].
+//
+// In a group with the [dist.Gloo] backend and no checks, it makes the same collective calls as
+// DistributedDataParallel does, so other ranks may be Python programs. It then lays its buckets out
+// again after the first pass, and copies buffers before a pass rather than after it.
+type Model[M any] struct {
+	model  M
+	engine engine
+}
+
+// NewModel checks that all ranks have the same model, a pointer to a struct, and copies rank 0's
+// parameters and buffers to the others. Every rank must call it.
+func NewModel[M any](ctx context.Context, group *dist.Group, model M, config Config) (*Model[M], error) {
+	config.LocalBatchNorm = true
+	m := &Model[M]{model: model, engine: engine{config: config}}
+	e := &m.engine
+	if err := e.start(group); err != nil {
+		return nil, err
+	}
+	e.asPyTorch = distbridge.AsPyTorch(group)
+	if err := e.do("NewModel", func() error { return e.prepareReplica(ctx, model) }); err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
+// Unwrap returns the model that [NewModel] was given.
+func (m *Model[M]) Unwrap() M { return m.model }
+
+// Backward is [Strategy.Backward] for this model.
+func (m *Model[M]) Backward(ctx context.Context, loss *torch.Tensor, sync bool) error {
+	return m.engine.do("Backward", func() error { return m.engine.backward(ctx, loss, sync) })
+}
+
+// Close releases the buckets. The model and the group stay usable.
+func (m *Model[M]) Close() error { return m.engine.close() }

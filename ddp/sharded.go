@@ -1,0 +1,298 @@
+package ddp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/dist"
+	"github.com/gallop-ml/gallop/torch/optim"
+)
+
+var (
+	shard            = native.NewFunc("ddp.shard")
+	gatherParameters = native.NewFunc("ddp.gather_parameters")
+	clearGrads       = native.NewFunc("autograd.clear_grads")
+)
+
+// ShardedStrategy divides the averaged gradients and the optimizers' state among the ranks, as ZeRO
+// stage 2 does. Each rank updates its share of the parameters and sends it to the others, so every
+// rank still has the whole model. It implements gallop.Strategy.
+//
+// The optimizers of package optim get equal shares. Any other, which might look at a parameter as a
+// whole, gets whole parameters; it must not combine values from different ones.
+type ShardedStrategy struct {
+	engine     engine
+	optimizers []*shardedOptimizer
+}
+
+// shardedOptimizer is an optimizer whose groups hold this rank's shares.
+type shardedOptimizer struct {
+	optim.Optimizer
+	groups        []*optim.Group
+	parts         []*part
+	synchronizers []*native.Object // one for each model that it trains
+	elementwise   bool
+}
+
+// part is this rank's part of one parameter.
+type part struct {
+	torch.NamedTensor // the whole, under the optimizer's name for it
+	identity          int
+	group             int
+	share             *torch.Tensor // nil if other ranks have all of it
+	cut               bool          // the share is a row of the elements from first on, not the whole
+	first             int
+}
+
+// NewShardedStrategy returns a strategy for one run.
+func NewShardedStrategy(config Config) *ShardedStrategy {
+	return &ShardedStrategy{engine: engine{config: config}}
+}
+
+// Start is [Strategy.Start].
+func (s *ShardedStrategy) Start(_ context.Context, group *dist.Group) error {
+	return s.engine.start(group)
+}
+
+// PrepareModel is [Strategy.PrepareModel].
+func (s *ShardedStrategy) PrepareModel(ctx context.Context, model any) error {
+	return s.engine.do("PrepareModel", func() error {
+		_, err := s.engine.prepare(ctx, model, "sharded")
+		return err
+	})
+}
+
+// PrepareOptimizer replaces, for good, the parameters in opt's groups by this rank's shares, and its
+// state by theirs. A share may be empty. The parameters must belong to prepared models, and every
+// rank must prepare the same optimizers in the same order. Preparing one again does nothing.
+func (s *ShardedStrategy) PrepareOptimizer(ctx context.Context, opt optim.Optimizer) error {
+	e := &s.engine
+	return e.do("PrepareOptimizer", func() error {
+		if opt == nil {
+			return errors.New("the optimizer is nil")
+		}
+		if e.group.Size() == 1 || s.find(opt) != nil {
+			return nil
+		}
+		o := &shardedOptimizer{Optimizer: opt, groups: slices.Clone(opt.Groups()), elementwise: isElementwise(opt)}
+		var facts []fact
+		err := torch.Try(func() { facts = s.survey(o) })
+		if err := agree(ctx, e.group, facts, err); err != nil {
+			return err
+		}
+		before := len(e.synchronizers)
+		if err := s.divide(ctx, o); err != nil {
+			e.dropSynchronizers(before)
+			return err
+		}
+		s.optimizers = append(s.optimizers, o)
+		return nil
+	})
+}
+
+// survey lists o's parameters, and refuses those that cannot be shared out.
+func (s *ShardedStrategy) survey(o *shardedOptimizer) []fact {
+	if len(o.groups) == 0 || !slices.Equal(o.groups, o.Groups()) {
+		native.Fail("%T cannot be sharded: its Groups must return the same live groups each time", o.Optimizer)
+	}
+	taken, names := map[int]bool{}, map[string]bool{}
+	for _, other := range s.optimizers {
+		for _, p := range other.parts {
+			taken[p.identity] = true
+		}
+	}
+	facts := []fact{{"the optimizer", fmt.Sprintf("%T, elementwise: %t", o.Optimizer, o.elementwise)}}
+	for g, group := range o.groups {
+		facts = append(facts, factsOf("parameter", group.Params)...)
+		for i, id := range identities.Call(tensorsOf(group.Params)).Ints(0) {
+			param := group.Params[i]
+			model, at := s.engine.holderOf(id)
+			switch {
+			case model == nil:
+				native.Fail("parameter %q belongs to no prepared model; prepare models before their optimizers", param.Name)
+			case taken[id] || names[param.Name]:
+				native.Fail("parameter %q is listed twice, or in another optimizer too; sharding needs each in one place", param.Name)
+			}
+			taken[id], names[param.Name] = true, true
+			o.parts = append(o.parts, &part{NamedTensor: param, identity: id, group: g})
+			facts = append(facts, fact{
+				fmt.Sprintf("the optimizer's %q", param.Name),
+				fmt.Sprintf("%q of %s in group %d", model.params[at].Name, model.name, g),
+			})
+		}
+	}
+	return facts
+}
+
+// divide gives o this rank's shares. If that fails on any rank, o is left as it was.
+func (s *ShardedStrategy) divide(ctx context.Context, o *shardedOptimizer) error {
+	whole, err := o.State()
+	if err := agree(ctx, s.engine.group, nil, err); err != nil {
+		return err
+	}
+	if panicked := torch.Try(func() {
+		for _, model := range s.engine.models {
+			s.shardModel(o, model)
+		}
+		o.fillGroups(func(p *part) *torch.Tensor { return p.share })
+		err = o.load(whole, false)
+	}); panicked != nil {
+		err = panicked
+	}
+	if err = agree(ctx, s.engine.group, nil, err); err == nil {
+		return nil
+	}
+	o.fillGroups(func(p *part) *torch.Tensor { return p.Tensor })
+	return errors.Join(
+		fmt.Errorf("%T cannot be sharded, since it does not take the state of just some parameters: %w", o.Optimizer, err),
+		o.LoadState(whole))
+}
+
+// shardModel shares out the parameters that o has of one model.
+func (s *ShardedStrategy) shardModel(o *shardedOptimizer, model *prepared) {
+	parts := slices.DeleteFunc(slices.Clone(o.parts), func(p *part) bool {
+		_, ok := model.places[p.identity]
+		return !ok
+	})
+	if len(parts) == 0 {
+		return
+	}
+	// Buckets follow the model's order, not that of the optimizer's groups.
+	slices.SortFunc(parts, func(a, b *part) int { return model.places[a.identity] - model.places[b.identity] })
+	params := make([]torch.NamedTensor, len(parts))
+	for i, p := range parts {
+		params[i] = model.params[model.places[p.identity]]
+	}
+	synchronizer, shares := s.engine.synchronizer(shard, model, params, o.elementwise)
+	o.synchronizers = append(o.synchronizers, synchronizer)
+	for i, p := range parts {
+		p.share, p.first, p.cut = (*torch.Tensor)(shares.Tensor(3*i)).Keep(), shares.Int(3*i+1), shares.Bool(3*i+2)
+	}
+}
+
+func (o *shardedOptimizer) fillGroups(tensor func(*part) *torch.Tensor) {
+	for _, g := range o.groups {
+		g.Params = nil
+	}
+	for _, p := range o.parts {
+		if t, g := tensor(p), o.groups[p.group]; t != nil {
+			g.Params = append(g.Params, torch.NamedTensor{Name: p.Name, Tensor: t})
+		}
+	}
+}
+
+// find goes by the first group, so that a wrapper around a prepared optimizer counts as that one.
+func (s *ShardedStrategy) find(opt optim.Optimizer) *shardedOptimizer {
+	if opt == nil {
+		return nil
+	}
+	groups := opt.Groups()
+	for _, o := range s.optimizers {
+		if len(groups) > 0 && groups[0] == o.groups[0] {
+			return o
+		}
+	}
+	return nil
+}
+
+// lookUp is find for an optimizer that must have been prepared, and not have gained parameters.
+func (s *ShardedStrategy) lookUp(opt optim.Optimizer) (*shardedOptimizer, error) {
+	o := s.find(opt)
+	if o == nil {
+		return nil, errors.New("this optimizer has not been prepared")
+	}
+	surplus := 0
+	for _, g := range opt.Groups() {
+		surplus += len(g.Params)
+	}
+	for _, p := range o.parts {
+		if p.share != nil {
+			surplus--
+		}
+	}
+	if surplus != 0 {
+		return nil, errors.New("the optimizer's parameters have changed since it was prepared; add every group before that, and freeze those that must wait")
+	}
+	return o, nil
+}
+
+// Backward is [Strategy.Backward], except that a synchronised pass moves the gradients: the models'
+// parameters are left with none, and the shares in the optimizers' groups get theirs, averaged.
+// Parameters that are in no prepared optimizer keep their local gradients.
+func (s *ShardedStrategy) Backward(ctx context.Context, loss *torch.Tensor, sync bool) error {
+	e := &s.engine
+	return e.do("Backward", func() error {
+		if sync && len(e.models) > 0 && len(s.optimizers) == 0 {
+			return errors.New("no optimizer has been prepared, so there is nothing to divide the gradients by")
+		}
+		return e.backward(ctx, loss, sync)
+	})
+}
+
+// ShardsGradients reports true: a gradient's norm, or whether it is finite, takes all ranks to tell.
+func (s *ShardedStrategy) ShardsGradients() bool { return true }
+
+// Step calls update, which steps opt or decides not to, and then gives every rank the shares that
+// the others hold. Every rank must call it.
+func (s *ShardedStrategy) Step(ctx context.Context, opt optim.Optimizer, update func()) error {
+	e := &s.engine
+	var o *shardedOptimizer
+	if err := e.do("Step", func() (err error) {
+		if e.group.Size() > 1 {
+			o, err = s.lookUp(opt)
+		}
+		return err
+	}); err != nil {
+		return err
+	}
+	if o == nil {
+		update()
+		return nil
+	}
+	o.run(update)
+	return e.do("Step", func() error {
+		return e.together(ctx, "gathering parameters", func() { gatherParameters.Call(o.synchronizers) })
+	})
+}
+
+// run lends the shares' gradients to the model's own handles too, since a user's optimizer may step
+// a list of those that it kept from before it was prepared.
+func (o *shardedOptimizer) run(update func()) {
+	if _, standard := o.Optimizer.(*optim.Standard); !standard {
+		defer o.clearLocalGradients()
+		o.clearLocalGradients()
+		for _, p := range o.parts {
+			if p.share != nil {
+				grad := p.share.Grad()
+				p.Tensor.SetGrad(grad)
+				grad.Free()
+			}
+		}
+	}
+	update()
+}
+
+// ZeroGrad drops the gradients of opt's shares, and those that its parameters have accumulated.
+func (s *ShardedStrategy) ZeroGrad(opt optim.Optimizer) {
+	optim.ZeroGrad(opt)
+	if o := s.find(opt); o != nil {
+		o.clearLocalGradients()
+	}
+}
+
+func (o *shardedOptimizer) clearLocalGradients() {
+	params := make([]*torch.Tensor, len(o.parts))
+	for i, p := range o.parts {
+		params[i] = p.Tensor
+	}
+	clearGrads.Call(params)
+}
+
+// Close is [Strategy.Close]. The optimizers keep only their shares, so extract their state first.
+func (s *ShardedStrategy) Close() error { return s.engine.close() }
+
+func isElementwise(opt optim.Optimizer) bool { return false }
