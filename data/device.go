@@ -50,4 +50,10 @@ func transfer[B any](batches []B, device torch.Device) error {
 	return nil
 }
 
-func free(batches any) { native.Walk(batches, (*native.Tensor).Free) }
+// free releases the handles that own made.
+func free[B any](batch B) {
+	mapTensors(batch, func(_ string, t *torch.Tensor) *torch.Tensor {
+		t.Free()
+		return t
+	})
+}

@@ -112,10 +112,15 @@ func (l *Loader[B]) loop(ctx context.Context, size int, together bool, body func
 		if err := w.run(ctx); err != nil || w.left {
 			return err
 		}
-		if !l.moved {
-			l.at = position{Epoch: l.at.Epoch + 1}
-			return nil
+		if l.moved {
+			continue
 		}
+		// Only now is it known that a sharded stream had nothing for any rank.
+		if l.source.perRank && !l.at.Begun && !l.config.Unpadded && (w.anyRank != nil || l.config.WorldSize == 1) {
+			return errors.New("the stream gave no rank a batch: it is empty, or DropLast left nothing of it")
+		}
+		l.at = position{Epoch: l.at.Epoch + 1}
+		return nil
 	}
 }
 

@@ -82,10 +82,11 @@ func (c PadConfig) pad(name string, rows []reflect.Value, value float64) (*torch
 		}
 	}
 	width, inner := roundUp(shapes[longest][0], max(1, c.Multiple)), shapes[longest][1:]
-	padded := torch.Full(append([]int{len(rows), width}, inner...), value, sequences[0].DType(), sequences[0].Device())
-	if !padded.DType().IsFloatingPoint() && !padded.DType().IsComplex() && torch.Full(nil, value, padded.DType()).Item() != value {
-		return nil, fmt.Errorf("cannot pad %s with %v: it is %s", describe(name), value, padded.DType())
+	dtype := sequences[0].DType()
+	if !holds(dtype, value) {
+		return nil, fmt.Errorf("cannot pad %s with %v: it is %s", describe(name), value, dtype)
 	}
+	padded := torch.Full(append([]int{len(rows), width}, inner...), value, dtype, sequences[0].Device())
 	for i, t := range sequences {
 		length, start := shapes[i][0], 0
 		if length == 0 {
@@ -100,6 +101,14 @@ func (c PadConfig) pad(name string, rows []reflect.Value, value float64) (*torch
 		padded.Select(0, i).Narrow(0, start, length).CopyInPlace(t)
 	}
 	return padded, nil
+}
+
+// holds reports whether a dtype has this value, if only to a float's precision.
+func holds(dtype torch.DType, value float64) (ok bool) {
+	return torch.Try(func() {
+		t := torch.Full([]int{1}, value, dtype)
+		ok = dtype.IsFloatingPoint() || dtype.IsComplex() || t.Item() == value
+	}) == nil && ok
 }
 
 // sequencesOf returns each row as a tensor, or nil if the rows are scalars.

@@ -157,7 +157,7 @@ func (f prefetcher[B]) serve(ctx context.Context, device torch.Device) {
 		func() {
 			defer close(t.done)
 			t.err = catch(func() (err error) {
-				// Locked to a thread only while it works, a worker is cheap to wake.
+				// Not around the loop: a goroutine that is locked to its thread is slow to wake.
 				native.Serial(func() { t.result, err = t.run(ctx, device) })
 				return err
 			})

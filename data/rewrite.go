@@ -9,6 +9,7 @@ import (
 	"sync"
 	"unsafe"
 
+	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -25,7 +26,14 @@ func mapTensors[V any](v V, f func(name string, t *torch.Tensor) *torch.Tensor) 
 type rewriter struct {
 	tensor func(name string, t *torch.Tensor) *torch.Tensor
 	other  func(name string, v reflect.Value) // optional: sees the leaves that are not tensors
-	open   []reflect.Value                    // the containers being visited, to end cycles
+	open   *container
+}
+
+// container is a pointer, slice or map that is being visited.
+type container struct {
+	value  reflect.Value
+	outer  *container
+	cyclic bool
 }
 
 func (r rewriter) run(pointer any) { r.rewrite("", reflect.ValueOf(pointer).Elem()) }
@@ -67,12 +75,23 @@ func (r rewriter) rewrite(name string, v reflect.Value) (changed bool) {
 
 // shared rewrites a pointer, slice or map, whose contents others may hold too.
 func (r rewriter) shared(name string, v reflect.Value) (changed bool) {
-	if v.IsNil() || slices.ContainsFunc(r.open, func(o reflect.Value) bool {
-		return o.Type() == v.Type() && o.UnsafePointer() == v.UnsafePointer()
-	}) {
+	if v.IsNil() {
 		return false
 	}
-	r.open = append(r.open, v)
+	for c := r.open; c != nil; c = c.outer {
+		if c.value.Type() == v.Type() && c.value.UnsafePointer() == v.UnsafePointer() {
+			c.cyclic = true
+			return false
+		}
+	}
+	r.open = &container{value: v, outer: r.open}
+	if changed = r.contents(name, v); changed && r.open.cyclic { // the way back would lead to the old tensors
+		native.Fail("%s, a %s, holds tensors and contains itself: a batch cannot", describe(name), v.Type())
+	}
+	return changed
+}
+
+func (r rewriter) contents(name string, v reflect.Value) (changed bool) {
 	var clone reflect.Value
 	switch v.Kind() {
 	case reflect.Pointer:
