@@ -2,6 +2,7 @@ package torch
 
 import (
 	"fmt"
+	"path/filepath"
 	"strings"
 	"sync"
 
@@ -33,7 +34,14 @@ func Call(name string, args ...any) []any {
 // LoadLibrary opens a shared library of custom operators, which must have been built against the
 // runtime's libtorch. [Call] can then reach them.
 func LoadLibrary(path string) error {
-	if _, err := loadLibrary.Try(path); err != nil {
+	file, err := filepath.Abs(path) // or the loader would search its own folders
+	if err == nil {
+		err = native.CheckLibrary(file)
+	}
+	if err == nil {
+		_, err = loadLibrary.Try(file)
+	}
+	if err != nil {
 		return fmt.Errorf("loading operators from %s: %w", path, err)
 	}
 	return nil

@@ -1,10 +1,13 @@
 package torch_test
 
 import (
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 
+	"github.com/gallop-ml/gallop/amp"
+	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/internal/testing/oracle"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/aten"
@@ -61,6 +64,31 @@ func TestCheckpointSavesMemoryAndChangesNoBit(t *testing.T) {
 		for i := range want {
 			oracle.Equal(t, want[i], got[i], "%s: result %d", name, i)
 		}
+	}
+}
+
+func TestCheckpointReplaysAutocast(t *testing.T) {
+	x, w := torch.Randn([]int{8, 32}), leaf(32, 32)
+	current := func() torch.DType {
+		return torch.DType(native.NewFunc("autocast.current").Call(torch.CPU)[0].(native.DType))
+	}
+	for precision, dtype := range map[amp.Precision]torch.DType{amp.BFloat16: torch.BFloat16, amp.Float8: torch.Float8E4M3FN} {
+		var seen []torch.DType
+		model := chain(func(x *torch.Tensor) *torch.Tensor { seen = append(seen, current()); return x }, block(w))
+		grad := func(model layer) *torch.Tensor {
+			var loss *torch.Tensor
+			torch.ManualSeed(1)
+			amp.Autocast(torch.CPU, precision, func() { loss = model(x).Sum() })
+			return torch.Grad(tensors{loss}, tensors{w})[0]
+		}
+		torch.Scope(func() {
+			for range 2 { // the second step must not see the first one's weights
+				oracle.Equal(t, grad(model), grad(checkpointed(model)))
+				w.Detach().MulScalarInPlace(0.5)
+			}
+			assert.Equal(t, torch.Float32, current())
+		})
+		assert.Equal(t, slices.Repeat([]torch.DType{dtype}, 6), seen)
 	}
 }
 

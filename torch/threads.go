@@ -19,7 +19,7 @@ func WithThreads(count int, f func()) {
 	if count < 1 || count > maxThreads {
 		native.Fail("WithThreads(%d): the count must be from 1 to %d", count, maxThreads)
 	}
-	defer setThreadCount.Call(Threads())
-	setThreadCount.Call(count)
+	previous := setThreadCount.Call(count).Int(0)
+	defer setThreadCount.Call(previous)
 	f()
 }

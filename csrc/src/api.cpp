@@ -65,15 +65,43 @@ void fill(gallop_reply* reply, Writer& out) {
   reply->cpu_bytes = cpu_bytes();
 }
 
+// A call that fails early has not taken all its callbacks, and Go waits to hear of each.
+void drain(Reader& in) {
+  while (!in.done()) {
+    switch (const gallop_tag tag = in.peek()) {
+      case GALLOP_CALLBACK:
+        in.read<Callback>();
+        break;
+      case GALLOP_STRING:
+        in.read_string();
+        break;
+      case GALLOP_INT:
+      case GALLOP_FLOAT:
+      case GALLOP_COMPLEX:
+        in.read<at::Scalar>();
+        break;
+      case GALLOP_TENSOR:
+        in.read<at::Tensor>();
+        break;
+      case GALLOP_OBJECT:
+        in.read_object();
+        break;
+      default:
+        in.take(tag);
+    }
+  }
+}
+
 int call(uintptr_t function, const uint64_t* args, size_t length, void* data, size_t size,
          gallop_reply* reply) noexcept {
   Writer out;
   int failed = 0;
+  Reader in(args, length, {data, size});
   try {
     const CallGuard guard;
-    Reader in(args, length, {data, size});
     function == 0 ? find(in, out) : (*reinterpret_cast<Function*>(function))(in, out);
   } catch (...) {
+    drain(in);
     out.clear();
     out.write(current_error());
     failed = 1;

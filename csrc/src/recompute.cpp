@@ -26,9 +26,13 @@ class Ambient {
       const std::lock_guard lock(generator.mutex());
       random_.emplace_back(generator, generator.get_state());
     }
-    for (const auto type : {at::kCPU, at::kCUDA, at::kMPS}) {
-      autocast_.emplace_back(type, at::autocast::is_autocast_enabled(type),
-                             at::autocast::get_autocast_dtype(type));
+    // Every type, since autocast.cpp keeps its mark for fp8 under one that has no autocast.
+    for (int i = 0; i < at::COMPILE_TIME_MAX_DEVICE_TYPES; ++i) {
+      const auto type = static_cast<at::DeviceType>(i);
+      dtypes_[i] = at::autocast::get_autocast_dtype(type);
+      if (at::autocast::is_autocast_available(type)) {
+        enabled_.emplace_back(type, at::autocast::is_autocast_enabled(type));
+      }
     }
   }
 
@@ -37,16 +41,17 @@ class Ambient {
       const std::lock_guard lock(generator.mutex());
       generator.set_state(state);
     }
-    for (const auto& [type, enabled, dtype] : autocast_) {
-      at::autocast::set_autocast_enabled(type, enabled);
-      at::autocast::set_autocast_dtype(type, dtype);
+    for (const auto& [type, enabled] : enabled_) at::autocast::set_autocast_enabled(type, enabled);
+    for (int i = 0; i < at::COMPILE_TIME_MAX_DEVICE_TYPES; ++i) {
+      at::autocast::set_autocast_dtype(static_cast<at::DeviceType>(i), dtypes_[i]);
     }
     at::autocast::set_autocast_cache_enabled(cache_);
   }
 
  private:
   std::vector<std::pair<at::Generator, Tensor>> random_;
-  std::vector<std::tuple<at::DeviceType, bool, at::ScalarType>> autocast_;
+  std::vector<std::pair<at::DeviceType, bool>> enabled_;
+  std::array<at::ScalarType, at::COMPILE_TIME_MAX_DEVICE_TYPES> dtypes_;
   bool cache_;
 };
 
@@ -55,7 +60,11 @@ class Saver {
  public:
   Saver() : outer_(std::exchange(innermost, this)) {}
   Saver(const Saver&) = delete;
-  virtual ~Saver() { innermost = outer_; }
+  virtual ~Saver() {
+    Saver** link = &innermost;  // Go's coroutines share a thread, and can end regions out of order
+    while (*link != this) link = &(*link)->outer_;
+    *link = outer_;
+  }
   virtual std::unique_ptr<SavedVariableHooks> make_hooks() = 0;
 
   static inline thread_local Saver* innermost = nullptr;

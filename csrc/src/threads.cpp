@@ -22,6 +22,7 @@ struct Thread {
   int generation = 0;  // of the thread count in force here; 0 before the first call
   int depth = 0;       // calls nest through callbacks
   int serial = 0;
+  int parallel_count = 0;     // the count to go back to after a serial stretch
   bool early = false;         // one of the first threads to call
   bool early_pinned = false;  // one of the first of those that are pinned now
 };
@@ -57,23 +58,24 @@ void give_back_team() {
 
 // Keeps this thread's kernels to one thread while it lives.
 struct Serial {
-  Serial() : outer(at::get_num_threads()) {
-    ++thread.serial;
+  Serial() {
+    if (thread.serial++ == 0) thread.parallel_count = at::get_num_threads();
     set_team_size(1);
   }
   ~Serial() {
-    --thread.serial;
-    set_team_size(outer);
+    if (--thread.serial == 0) set_team_size(thread.parallel_count);
   }
-  int outer;
 };
 
 const Definitions kDefinitions{[] {
   define("threads.count", [] { return at::get_num_threads(); });
   define("threads.set_count", [](int count) {
+    const int previous = thread.serial > 0 ? thread.parallel_count : at::get_num_threads();
     at::set_num_threads(count);
+    thread.parallel_count = count;
     ++generation;  // other threads take up the count at their next call
     if (thread.serial > 0) set_team_size(1);
+    return previous;
   });
   define("threads.serial", [] { return std::make_shared<Serial>(); });
   define("mode.grad_enabled", [] { return c10::GradMode::is_enabled(); });

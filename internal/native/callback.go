@@ -5,6 +5,7 @@ package native
 import "C"
 
 import (
+	"runtime"
 	"runtime/cgo"
 	"unsafe"
 )
@@ -37,14 +38,20 @@ func gallopInvoke(id, pending C.uintptr_t, args *C.uint64_t, length C.size_t) {
 	kernels.leave()
 	defer kernels.enter()
 	Scope(func(s Spare) {
+		returned := false
 		// Nothing may unwind through the C++ frames below.
 		defer func() {
 			if p := recover(); p != nil {
 				_, _ = finishCallback.Try(int(pending), panics.describe(p))
+			} else if !returned {
+				// runtime.Goexit skips the destructors that would restore this thread's modes. A thread
+				// that is still locked ends with its goroutine, so no other can inherit them.
+				runtime.LockOSThread()
 			}
 		}()
 		in := Call{results: unsafe.Slice((*uint64)(args), length), thread: s.thread}
 		results := cgo.Handle(id).Value().(Callback)(in.rest())
 		finishCallback.Call(append([]any{int(pending), nil}, results...)...)
+		returned = true
 	})
 }

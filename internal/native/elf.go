@@ -7,8 +7,8 @@ import (
 	"os"
 )
 
-// checkWhole refuses a truncated library, which the dynamic loader would map and then die on.
-func checkWhole(path string) error {
+// CheckLibrary refuses a truncated library, which the dynamic loader would map and then die on.
+func CheckLibrary(path string) error {
 	file, err := os.Open(path)
 	if err != nil {
 		return err

@@ -123,6 +123,11 @@ func (c *Call) scalar(v reflect.Value) bool {
 	case v.CanFloat():
 		c.Float(v.Float())
 	case v.CanUint():
+		// Shim functions take seeds by their bits, but to an operator this would be a negative number.
+		if v.Uint() > math.MaxInt64 && c.function.operator {
+			c.refuse(fmt.Errorf("%d is too large: libtorch's integers are signed", v.Uint()))
+			break
+		}
 		c.Int(int(v.Uint()))
 	case v.CanComplex():
 		z := v.Complex()
@@ -145,7 +150,11 @@ func (c *Call) Value(v any) {
 	case []int:
 		c.Ints(v)
 	case []byte:
-		c.data = v
+		if c.function.operator {
+			c.reflected(reflect.ValueOf(v))
+		} else {
+			c.data = v
+		}
 	case *Tensor:
 		c.Tensor(v)
 	case *Object:

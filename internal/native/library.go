@@ -101,7 +101,7 @@ func open(path string) error {
 	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("no runtime for this version of Gallop at %s", filepath.Dir(path))
 	}
-	if err := checkWhole(path); err != nil {
+	if err := CheckLibrary(path); err != nil {
 		return fmt.Errorf("cannot load the runtime %s: %w", path, err)
 	}
 	name := C.CString(path)

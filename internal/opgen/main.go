@@ -56,6 +56,10 @@ func run(root string) error {
 			return err
 		}
 	}
+	table := filepath.Join(root, "torch", "aten", "wrappers_gen_test.go")
+	if err := writeIfChanged(table, wrapperTable(operators, everyday)); err != nil {
+		return err
+	}
 	for path, file := range files {
 		if err := writeIfChanged(path, file.bytes()); err != nil {
 			return err

@@ -1,0 +1,2 @@
+// Package layout holds the tests that keep the module's packages in their layers.
+package layout
