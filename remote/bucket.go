@@ -57,7 +57,7 @@ func open(ctx context.Context, location string) (storage.Folder, error) {
 	}
 	b := &bucket{location: location, prefix: strings.Trim(u.Path, "/"), isS3: u.Scheme == "s3"}
 	if err := storage.CheckName(b.prefix); err != nil {
-		return nil, fmt.Errorf("%s: its path has an empty part, . or ..", shown)
+		return nil, fmt.Errorf("%s: its path has a part that is empty or only dots", shown)
 	}
 	if b.patience, err = patience(); err != nil {
 		return nil, err

@@ -81,7 +81,7 @@ func TestBadFilesAreNamed(t *testing.T) {
 		{"<!DOCTYPE html><html>", unsupported, "a web page"},
 		{"GGUF\x03\x00\x00\x00\x00\x00", unsupported, "GGUF"},
 		{"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\x03", unsupported, "unpack it"},
-		{"Entry not found", unsupported, "neither safetensors nor"},
+		{"Entry not found", unsupported, "not safetensors, a torch.save file or"},
 		{`{"model_type": "gpt2"}`, unsupported, `no "weight_map"`},
 		{strings.Repeat("\x00", 100), damaged, "starts with zeros"},
 

@@ -52,7 +52,7 @@ func parse(r io.ReaderAt, size int64) (*contents, error) {
 	case length>>32 == 0 && int64(length) <= size-8:
 		return nil, damaged("its header is not a JSON object")
 	}
-	return nil, unsupported("it is neither safetensors nor a torch.save file, or its start is damaged: it begins with %.16q", head)
+	return nil, unsupported("it is not safetensors, a torch.save file or a JSON index, or its start is damaged: it begins with %.16q", head)
 }
 
 // otherKind names the files that are often mistaken for weights.

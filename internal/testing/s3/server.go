@@ -36,6 +36,7 @@ type Server struct {
 	t        testing.TB
 	dir      string
 	args     []string
+	sockets  []string // which the server puts in /tmp, whatever it is told
 	endpoint string
 	cmd      *exec.Cmd
 	exited   chan struct{}
@@ -60,7 +61,11 @@ func Start(t testing.TB) *Server {
 			listener, err := net.Listen("tcp", "127.0.0.1:0")
 			require.NoError(t, err)
 			held, s.endpoint = append(held, listener), "http://"+listener.Addr().String() // the last is S3's
-			s.args = append(s.args, fmt.Sprintf("-%s.%s=%d", service, flag, listener.Addr().(*net.TCPAddr).Port))
+			port := listener.Addr().(*net.TCPAddr).Port
+			s.args = append(s.args, fmt.Sprintf("-%s.%s=%d", service, flag, port))
+			if flag == "port.grpc" {
+				s.sockets = append(s.sockets, fmt.Sprintf("/tmp/seaweedfs-%s-grpc-%d.sock", service, port))
+			}
 		}
 	}
 	for _, listener := range held {
@@ -95,6 +100,9 @@ func (s *Server) Stop() {
 		_ = s.cmd.Process.Kill() // it may have died already
 		<-s.exited
 		s.cmd = nil
+		for _, socket := range s.sockets {
+			os.Remove(socket)
+		}
 	}
 }
 
@@ -116,7 +124,10 @@ func (s *Server) Restart() {
 	defer log.Close()
 	cmd, exited := exec.Command(weed, s.args...), make(chan struct{})
 	cmd.Dir, cmd.Stdout, cmd.Stderr = s.dir, log, log
-	cmd.Env = []string{"HOME=" + s.dir, "TMPDIR=" + s.dir, "AWS_EC2_METADATA_DISABLED=true"}
+	cmd.Env = []string{
+		"HOME=" + s.dir, "TMPDIR=" + s.dir, "AWS_EC2_METADATA_DISABLED=true",
+		"WEED_MASTER_VOLUME_GROWTH_COPY_1=1", // one volume is enough
+	}
 	started := make(chan error)
 	go func() {
 		defer close(exited)
@@ -158,8 +169,10 @@ func (s *Server) probe(ctx context.Context) error {
 			return err
 		}
 	}
-	if _, err := client.PutObject(ctx, &s3.PutObjectInput{Bucket: name, Key: key, Body: strings.NewReader("probe")}); err != nil {
-		return err
+	for range 2 { // a new server takes one write at once, and holds the next until it is 15 s old
+		if _, err := client.PutObject(ctx, &s3.PutObjectInput{Bucket: name, Key: key, Body: strings.NewReader("probe")}); err != nil {
+			return err
+		}
 	}
 	_, err := client.DeleteObject(ctx, &s3.DeleteObjectInput{Bucket: name, Key: key})
 	return err
