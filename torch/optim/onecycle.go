@@ -23,8 +23,6 @@ type OneCycle struct {
 	FixedMomentum bool    // leaves the momentum alone
 }
 
-func (OneCycle) name() string { return "one-cycle" }
-
 func (c OneCycle) check() error {
 	if c.ThreePhase && c.Rise > 0.5 {
 		return fmt.Errorf("with ThreePhase, Rise must be at most 0.5, but is %v", c.Rise)

@@ -32,8 +32,6 @@ type plateauProgress struct {
 	Cooldown int      `json:"cooldown"`
 }
 
-func (Plateau) name() string { return "plateau" }
-
 func (p Plateau) check() error {
 	if math.IsNaN(p.Threshold) {
 		return fmt.Errorf("the threshold is %v", p.Threshold)
@@ -56,7 +54,7 @@ func (s *Scheduler) Observe(metric float64) {
 		observe(*plateauProgress, []*Group, float64)
 	})
 	if !ok {
-		native.Fail("Observe: a %s schedule takes no metric: only optim.Plateau does", schedule.name())
+		native.Fail("Observe: the schedule %s takes no metric: only optim.Plateau does", describe(schedule))
 	}
 	if s.steps >= warmUpSteps {
 		p.observe(&s.plateau, s.groups(), metric)

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"reflect"
+	"strings"
 
 	"github.com/gallop-ml/gallop/internal/native"
 )
@@ -12,11 +14,31 @@ import (
 // Schedule says how a [Scheduler] changes the learning rate: [Constant], [Linear], [Cosine],
 // [StepDecay], [OneCycle], [Plateau] or any [Func], each alone or after a [WarmUp].
 type Schedule interface {
-	name() string
 	check() error
 	// set moves g from its rate at step-1 to its rate at step. At step 0, g.LR is base. Most of
 	// PyTorch's schedules go from one rate to the next like this, and round accordingly.
 	set(g *Group, step int, base float64)
+}
+
+// describe writes a schedule as its source would, without the fields that are zero.
+func describe(schedule Schedule) string {
+	if w, ok := schedule.(warmUp); ok {
+		return fmt.Sprintf("WarmUp(%d, %s)", w.steps, describe(w.then))
+	}
+	v := reflect.Indirect(reflect.ValueOf(schedule))
+	if !v.IsValid() {
+		return "nil"
+	}
+	if v.Kind() != reflect.Struct {
+		return v.Type().Name()
+	}
+	var fields []string
+	for field, value := range v.Fields() {
+		if !value.IsZero() {
+			fields = append(fields, fmt.Sprintf("%s: %v", field.Name, value))
+		}
+	}
+	return v.Type().Name() + "{" + strings.Join(fields, ", ") + "}"
 }
 
 // WarmUp raises the rate in equal parts over the first steps updates, from 1/steps of the rate
@@ -26,13 +48,6 @@ func WarmUp(steps int, then Schedule) Schedule { return warmUp{steps, then} }
 type warmUp struct {
 	steps int
 	then  Schedule
-}
-
-func (w warmUp) name() string {
-	if w.then == nil {
-		return "warm-up"
-	}
-	return w.then.name()
 }
 
 func (w warmUp) check() error {
@@ -59,8 +74,6 @@ func (w warmUp) set(g *Group, step int, base float64) {
 // depend on the step alone, for a resumed run to go on exactly.
 type Func func(step int) float64
 
-func (Func) name() string { return "function" }
-
 func (f Func) check() error {
 	if f == nil {
 		return errors.New("the function is nil")
@@ -82,8 +95,6 @@ type Constant struct {
 	Factor float64
 	Steps  int
 }
-
-func (Constant) name() string { return "constant" }
 
 func (c Constant) check() error {
 	if c == (Constant{}) {
@@ -109,8 +120,6 @@ type Linear struct {
 	Steps    int
 }
 
-func (Linear) name() string { return "linear" }
-
 func (l Linear) check() error {
 	return cmp.Or(positive("From", l.From), notNegative("To", l.To), positive("Steps", l.Steps))
 }
@@ -132,8 +141,6 @@ type Cosine struct {
 	MinLR float64
 }
 
-func (Cosine) name() string { return "cosine" }
-
 func (c Cosine) check() error {
 	return cmp.Or(positive("Steps", c.Steps), notNegative("MinLR", c.MinLR))
 }
@@ -154,8 +161,6 @@ type StepDecay struct {
 	Every int
 	Gamma float64 // 0 means 0.1
 }
-
-func (StepDecay) name() string { return "step" }
 
 func (d StepDecay) check() error {
 	return cmp.Or(positive("Every", d.Every), notNegative("Gamma", d.Gamma))

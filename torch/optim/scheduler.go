@@ -23,7 +23,7 @@ func NewScheduler(opt Optimizer, schedule Schedule) *Scheduler {
 		native.Fail("NewScheduler needs an optimizer and a schedule")
 	}
 	if err := schedule.check(); err != nil {
-		native.Fail("%s schedule: %w", schedule.name(), err)
+		native.Fail("schedule %s: %w", describe(schedule), err)
 	}
 	s := &Scheduler{optimizer: opt, schedule: schedule}
 	s.groups()
@@ -64,29 +64,39 @@ type savedSchedule struct {
 
 // State returns the schedule's progress and the rates.
 func (s *Scheduler) State() (torch.State, error) {
-	saved := savedSchedule{Schedule: s.schedule.name(), Steps: s.steps, Plateau: s.plateau}
+	saved := savedSchedule{Schedule: describe(s.schedule), Steps: s.steps, Plateau: s.plateau}
 	for i, g := range s.groups() {
 		saved.Base, saved.Rates = append(saved.Base, s.base[i]), append(saved.Rates, g.LR)
 	}
 	values, err := json.Marshal(saved)
 	if err != nil {
-		return torch.State{}, fmt.Errorf("saving the %s schedule: %w", saved.Schedule, err)
+		return torch.State{}, fmt.Errorf("saving the schedule %s: %w", saved.Schedule, err)
 	}
 	return torch.State{Values: values}, nil
 }
 
-// LoadState resumes a schedule of the same kind, and sets the optimizer's rates. It may come before
-// or after the optimizer's own LoadState.
+// LoadState resumes the schedule, and sets the optimizer's rates. It may come before or after the
+// optimizer's own LoadState. The schedule must have the settings that it was saved with: each rate
+// follows from the last, so a Cosine that had reached zero would stay there if it were made longer.
 func (s *Scheduler) LoadState(state torch.State) error {
 	groups := s.optimizer.Groups()
 	saved, err := s.read(state, len(groups))
+	loaded := make([]Group, len(groups))
+	if err == nil {
+		err = torch.Try(func() {
+			for i, g := range groups {
+				loaded[i] = *g
+				s.schedule.set(&loaded[i], saved.Steps, saved.Base[i]) // for the momentum of OneCycle
+				loaded[i].LR = saved.Rates[i]
+			}
+		})
+	}
 	if err != nil {
-		return fmt.Errorf("loading the %s schedule: %w", s.schedule.name(), err)
+		return fmt.Errorf("loading the schedule %s: %w", describe(s.schedule), err)
 	}
 	s.steps, s.base, s.plateau = saved.Steps, saved.Base, saved.Plateau
 	for i, g := range groups {
-		s.schedule.set(g, s.steps, s.base[i]) // for the momentum of OneCycle
-		g.LR = saved.Rates[i]
+		*g = loaded[i]
 	}
 	return nil
 }
@@ -96,8 +106,8 @@ func (s *Scheduler) read(state torch.State, groups int) (saved savedSchedule, er
 		return saved, err
 	}
 	switch {
-	case saved.Schedule != s.schedule.name():
-		return saved, fmt.Errorf("it was saved by a %q schedule", saved.Schedule)
+	case saved.Schedule != describe(s.schedule):
+		return saved, fmt.Errorf("it was saved by %s: resume with that, or use an optim.Func, which may change between runs", saved.Schedule)
 	case len(state.Tensors) > 0:
 		return saved, fmt.Errorf("it has %d tensors, but a schedule has none", len(state.Tensors))
 	case saved.Steps < 0:

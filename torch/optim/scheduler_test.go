@@ -151,18 +151,18 @@ func TestSchedulesEndAtAUsableRate(t *testing.T) {
 func TestBadSchedulesAreNamed(t *testing.T) {
 	opt := optim.NewSGD(newParams(torch.Float32), 0.1)
 	for message, schedule := range map[string]optim.Schedule{
-		"needs an optimizer and a schedule": nil,
-		"constant schedule: Factor is 0":    optim.Constant{Steps: 3},
-		"linear schedule: From is 0":        optim.Linear{To: 1, Steps: 3},
-		"cosine schedule: Steps is 0":       optim.WarmUp(3, optim.Cosine{}),
-		"step schedule: Every is -1":        optim.StepDecay{Every: -1},
-		"one-cycle schedule: Rise is 30":    optim.OneCycle{Steps: 9, Rise: 30},
-		"Rise must be at most 0.5":          optim.OneCycle{Steps: 9, Rise: 0.6, ThreePhase: true},
-		"plateau schedule: Factor is 1":     optim.Plateau{Factor: 1},
-		"the function is nil":               optim.Func(nil),
-		"gave NaN for step 0":               optim.Func(func(int) float64 { return math.NaN() }),
-		"the warm-up has -1 steps":          optim.WarmUp(-1, optim.Constant{}),
-		"needs another kind of schedule":    optim.WarmUp(1, nil),
+		"needs an optimizer and a schedule":  nil,
+		"Constant{Steps: 3}: Factor is 0":    optim.Constant{Steps: 3},
+		"Linear{To: 1, Steps: 3}: From is 0": optim.Linear{To: 1, Steps: 3},
+		"WarmUp(3, Cosine{}): Steps is 0":    optim.WarmUp(3, optim.Cosine{}),
+		"Every is -1":                        optim.StepDecay{Every: -1},
+		"Rise is 30":                         optim.OneCycle{Steps: 9, Rise: 30},
+		"Rise must be at most 0.5":           optim.OneCycle{Steps: 9, Rise: 0.6, ThreePhase: true},
+		"Factor is 1":                        optim.Plateau{Factor: 1},
+		"the function is nil":                optim.Func(nil),
+		"gave NaN for step 0":                optim.Func(func(int) float64 { return math.NaN() }),
+		"the warm-up has -1 steps":           optim.WarmUp(-1, optim.Constant{}),
+		"needs another kind of schedule":     optim.WarmUp(1, nil),
 	} {
 		assert.ErrorContains(t, torch.Try(func() { optim.NewScheduler(opt, schedule) }), message)
 	}
@@ -173,7 +173,8 @@ func TestSchedulerLoadStateIsStrictAndAtomic(t *testing.T) {
 	source := newScheduled(optim.NewSGD, optim.Cosine{Steps: 9}, 0)
 	source.run(0, 5)
 	for _, c := range []struct{ from, to, message string }{
-		{"cosine", "linear", `saved by a "linear" schedule`},
+		{"Cosine", "Linear", "saved by Linear{Steps: 9}"},
+		{"Steps: 9", "Steps: 5", "loading the schedule Cosine{Steps: 9}: it was saved by Cosine{Steps: 5}"},
 		{`"steps":5`, `"steps":-5`, "has taken -5 steps"},
 		{`"base_lrs":[0.03,`, `"base_lrs":[`, "it has 1 parameter groups"},
 		{`"lrs":[`, `"lrs":[-`, "a learning rate of -"},
@@ -185,4 +186,16 @@ func TestSchedulerLoadStateIsStrictAndAtomic(t *testing.T) {
 		require.ErrorContains(t, s.LoadState(torch.State{Values: values}), c.message)
 		assert.Equal(t, before, stateOf(t, s))
 	}
+}
+
+func TestFuncMayChangeBetweenRuns(t *testing.T) {
+	decay := func(steps float64) scheduled {
+		return newScheduled(optim.NewSGD, optim.Func(func(step int) float64 { return 1 - float64(step)/steps }), 0)
+	}
+	finished, longer, shorter := decay(4), decay(10), decay(2)
+	finished.run(0, 4)
+	require.NoError(t, longer.LoadState(stateOf(t, finished)))
+	assert.Equal(t, 0.015, longer.run(4, 6)[1][0])
+	require.ErrorContains(t, shorter.LoadState(stateOf(t, finished)), "gave -1 for step 4")
+	assert.Equal(t, stateOf(t, decay(2)), stateOf(t, shorter))
 }

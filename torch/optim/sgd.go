@@ -26,13 +26,19 @@ func NewSGD(params []torch.NamedTensor, lr float64, options ...Option) *Standard
 			fusedSGD.Call(b.params, b.column(momentumSlot, g.Momentum != 0), skip,
 				g.WeightDecay, g.Momentum, g.LR, g.Dampening, g.Nesterov, g.Maximize)
 		},
-		// The first momentum is the whole gradient. Without dampening a buffer of zeros gives just
-		// that, however many steps are skipped first. With it, the host must know which step is first.
-		declines: func(g *Group, _ torch.NamedTensor, s slots) bool {
-			return g.Momentum != 0 && g.Dampening != 0 && s[momentumSlot] == nil
-		},
+		declines:    declinesSGD,
 		takesSparse: func(g *Group) bool { return g.WeightDecay == 0 },
 	}, params, lr, options)
+}
+
+func declinesSGD(g *Group, kind int, s slots) bool {
+	// Up to libtorch 2.13, the CPU kernel silently leaves most elements of a 16-bit tensor as they were.
+	if kind == cpuKind(torch.BFloat16) || kind == cpuKind(torch.Float16) {
+		return true
+	}
+	// The first momentum is the whole gradient. Without dampening a buffer of zeros gives just that,
+	// however many steps are skipped first. With it, the host must know which step is the first.
+	return g.Momentum != 0 && g.Dampening != 0 && s[momentumSlot] == nil
 }
 
 func updateSGD(g *Group, param, grad *torch.Tensor, s slots, _ float64) {

@@ -46,7 +46,7 @@ type algorithm struct {
 	// fused, which may be nil, steps a batch unless skip is set.
 	fused func(g *Group, b *batch, skip *torch.Tensor)
 	// declines, which may be nil, says that fused cannot take this parameter now.
-	declines func(g *Group, p torch.NamedTensor, s slots) bool
+	declines func(g *Group, kind int, s slots) bool
 	// takesSparse is nil for an algorithm that never does.
 	takesSparse func(g *Group) bool
 }

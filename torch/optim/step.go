@@ -21,6 +21,9 @@ const (
 	fusable
 )
 
+// cpuKind returns the kind of the CPU's fusable parameters of that dtype.
+func cpuKind(dtype torch.DType) int { return fusable + int(dtype) - 1 }
+
 // batch is the parameters of one group that one fused kernel call updates.
 type batch struct {
 	kind   int
@@ -93,7 +96,7 @@ func (o *Standard) stepGroup(g *Group, kinds []int, skip *torch.Tensor) {
 		kind, s := kinds[i], o.records[p.Name].slots
 		switch {
 		case kind == noGradient:
-		case !fuse || kind < fusable || o.declines != nil && o.declines(g, p, s):
+		case !fuse || kind < fusable || o.declines != nil && o.declines(g, kind, s):
 			rest = append(rest, p)
 		default:
 			at := slices.IndexFunc(batches, func(b batch) bool { return b.kind == kind })

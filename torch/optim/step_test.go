@@ -70,6 +70,14 @@ func TestFusedStepMakesFewCallsAndReadsNothing(t *testing.T) {
 	}
 }
 
+func TestSGDAvoidsTheCPUKernelFor16BitParameters(t *testing.T) {
+	for _, dtype := range []torch.DType{torch.BFloat16, torch.Float16} {
+		torch.WithKernels(torch.KernelsTuned, func() {
+			assert.NotContains(t, callsOf(func() { train(optim.NewSGD(newParams(dtype), 0.1), 0, 1) }), "optim.sgd")
+		})
+	}
+}
+
 func callsOf(f func()) (names []string) {
 	defer native.Observe(func(call native.Observed) error {
 		names = append(names, call.Name)
