@@ -126,5 +126,10 @@ func (q quantized) transposed() quantized { return quantized{q.values.T(), q.uni
 // times passes q by rows and other by columns, the only layout that CUDA's kernel takes.
 func (q quantized) times(other quantized, dtype torch.DType) *torch.Tensor {
 	left, right := q.values.Contiguous(), other.values.T().Contiguous().T()
-	return (*torch.Tensor)(scaledMM.Call(left, right, q.unit, other.unit, torch.Arg("out_dtype", dtype)).Tensor(0))
+	var product *torch.Tensor
+	// The CPU kernel widens its operands and calls matmul, which autocast would round to bf16.
+	Autocast(left.Device(), Float32, func() {
+		product = (*torch.Tensor)(scaledMM.Call(left, right, q.unit, other.unit, torch.Arg("out_dtype", dtype)).Tensor(0))
+	})
+	return product
 }
