@@ -8,6 +8,7 @@ import (
 
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/cuda"
 )
 
 // Generator is a Go source, whose methods it has, and a libtorch generator for each device.
@@ -17,19 +18,14 @@ type Generator struct {
 	devices func() map[torch.Device]*torch.Generator
 }
 
-var (
-	cudaGenerators  = native.NewFunc("random.cuda_generators")
-	hasMPSGenerator = native.NewFunc("random.has_mps_generator")
-)
-
 func newGenerator(seed uint64, forDevice func(torch.Device) *torch.Generator) *Generator {
 	s := &source{pcg: pcgFor(seed)}
 	return &Generator{rand.New(s), s, sync.OnceValue(func() map[torch.Device]*torch.Generator {
 		devices := map[torch.Device]*torch.Generator{torch.CPU: forDevice(torch.CPU)}
-		for i := range cudaGenerators.Call().Int(0) {
+		for i := range cuda.DeviceCount() {
 			devices[torch.CUDA(i)] = forDevice(torch.CUDA(i))
 		}
-		if hasMPSGenerator.Call().Bool(0) {
+		if best, _ := cuda.Choose(0); best == torch.MPS {
 			devices[torch.MPS] = forDevice(torch.MPS)
 		}
 		return devices

@@ -5,12 +5,10 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/cuda"
 	"github.com/gallop-ml/gallop/torch/dist"
 )
-
-var currentCUDAGenerator = native.NewFunc("random.current_cuda_generator")
 
 // Sync gives every rank of a group or subgroup the [Default] generator's state on its first rank, so
 // that all draw the same from then on. Every rank must call it.
@@ -24,8 +22,12 @@ func Sync(ctx context.Context, group *dist.Group) error {
 	var first parts
 	if group.Rank() == 0 {
 		first = process.capture()
-		if first[torch.CUDA(0).String()] != nil {
-			first.keepOnly(torch.CUDA(currentCUDAGenerator.Call().Int(0)))
+		if cuda.DeviceCount() > 0 {
+			device, err := cuda.CurrentDevice()
+			if err != nil {
+				return fmt.Errorf("syncing random state: %w", err)
+			}
+			first.keepOnly(device)
 		}
 	}
 	first, err := dist.BroadcastValue(ctx, group, first, 0)
@@ -35,7 +37,7 @@ func Sync(ctx context.Context, group *dist.Group) error {
 	if group.Rank() == 0 {
 		return nil
 	}
-	first.copyTo(cudaGenerators.Call().Int(0))
+	first.copyTo(cuda.DeviceCount())
 	return process.restore(first)
 }
 
