@@ -33,6 +33,25 @@ func TestStackEqualsPyTorch(t *testing.T) {
 	oracle.EqualDicts(t, py.Dict("want"), got)
 }
 
+func TestStackEqualsTheOperator(t *testing.T) {
+	x := torch.Randn([]int{4, 3, 3})
+	for name, all := range map[string]*torch.Tensor{
+		"plain":      x,
+		"scalars":    x.Reshape(-1),
+		"empty":      x.Narrow(1, 0, 0),
+		"transposed": x.Permute(0, 2, 1),
+		"bfloat16":   x.To(torch.BFloat16),
+		"conjugate":  torch.Call("conj", torch.Randn([]int{4, 3}, torch.Complex64))[0].(*torch.Tensor),
+		"tracked":    x.Clone().SetRequiresGrad(true),
+	} {
+		rows := []*torch.Tensor{all.Select(0, 3), all.Select(0, 1)}
+		got, err := data.Stack[*torch.Tensor](rows)
+		require.NoError(t, err)
+		oracle.Equal(t, torch.Stack(rows, 0), got, name)
+		require.Equal(t, all.RequiresGrad(), got.RequiresGrad(), name)
+	}
+}
+
 func TestStackFollowsTheBatchType(t *testing.T) {
 	type sample struct {
 		label, ID int

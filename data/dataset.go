@@ -113,7 +113,7 @@ func splitCounts[S int | float64](length int, sizes []S) ([]int, error) {
 	_, fractions := any(sizes).([]float64)
 	counts, sum, rest := make([]int, len(sizes)), 0.0, length
 	for i, size := range sizes {
-		if !(size >= 0) {
+		if size < 0 || math.IsNaN(float64(size)) {
 			return nil, fmt.Errorf("cannot split off a part of size %v", size)
 		}
 		if counts[i] = int(size); fractions {

@@ -114,8 +114,8 @@ func holds(dtype torch.DType, value float64) (ok bool) {
 // sequencesOf returns each row as a tensor, or nil if the rows are scalars.
 func sequencesOf(name string, rows []reflect.Value) ([]*torch.Tensor, error) {
 	if rows[0].Type() == tensorType {
-		tensors, err := tensorsOf(name, rows)
-		if err != nil || tensors[0].Dim() == 0 {
+		tensors := tensorsIn(rows)
+		if err := checkDTypes(name, tensors); err != nil || tensors[0].Dim() == 0 {
 			return nil, err
 		}
 		return tensors, nil

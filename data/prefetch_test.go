@@ -133,7 +133,7 @@ func TestFailureNamesTheSampleAndLosesNone(t *testing.T) {
 	for want, fail := range map[string]func() error{
 		"no such file":       func() error { return missing },
 		"panic: boom":        func() error { panic("boom") },
-		"prefetch_test.go":   func() error { return []error{}[rand.IntN(1)] },
+		"prefetch_test.go":   func() error { return []error{}[len(missing.Error())] },
 		"cannot be multipli": func() error { torch.Ones([]int{1, 2}).MatMul(torch.Ones([]int{3, 1})); return nil },
 	} {
 		for _, workers := range []int{0, 3} {

@@ -28,16 +28,20 @@ func numberIn(t reflect.Type) reflect.Type {
 	return t
 }
 
+var stackPlain = native.NewFunc("collate.stack_plain")
+
 // stackRows makes one tensor from tensors, or from Go numbers, of one shape.
-func stackRows(name string, rows []reflect.Value) (*torch.Tensor, error) {
+func stackRows(name string, rows []reflect.Value) (stacked *torch.Tensor, err error) {
 	if rows[0].Type() != tensorType {
 		return stackNumbers(name, rows)
 	}
-	tensors, err := tensorsOf(name, rows)
-	if err != nil {
+	tensors := tensorsIn(rows)
+	if plain, err := stackPlain.Try(tensors); err == nil && plain[0] != nil {
+		return (*torch.Tensor)(plain.Tensor(0)), nil
+	}
+	if err = checkDTypes(name, tensors); err != nil {
 		return nil, err
 	}
-	var stacked *torch.Tensor
 	if err = torch.Try(func() { stacked = torch.Stack(tensors, 0) }); err != nil {
 		for i, t := range tensors {
 			if want := tensors[0].Shape(); !slices.Equal(t.Shape(), want) {
@@ -48,23 +52,29 @@ func stackRows(name string, rows []reflect.Value) (*torch.Tensor, error) {
 	return stacked, err
 }
 
-// tensorsOf refuses mixed dtypes, which libtorch would promote without a word.
-func tensorsOf(name string, rows []reflect.Value) ([]*torch.Tensor, error) {
+func tensorsIn(rows []reflect.Value) []*torch.Tensor {
 	tensors := make([]*torch.Tensor, len(rows))
-	var want torch.DType
 	for i, row := range rows {
 		tensors[i] = (*torch.Tensor)(row.UnsafePointer())
+	}
+	return tensors
+}
+
+// checkDTypes refuses mixed dtypes, which libtorch would promote without a word.
+func checkDTypes(name string, tensors []*torch.Tensor) error {
+	var want torch.DType
+	for i, t := range tensors {
 		var dtype torch.DType
-		if err := torch.Try(func() { dtype = tensors[i].DType() }); err != nil {
-			return nil, badRow(i, "%s: %v", describe(name), err)
+		if err := torch.Try(func() { dtype = t.DType() }); err != nil {
+			return badRow(i, "%s: %v", describe(name), err)
 		}
 		if i == 0 {
 			want = dtype
 		} else if dtype != want {
-			return nil, badRow(i, "%s is %s, but in row 0 it is %s", describe(name), dtype, want)
+			return badRow(i, "%s is %s, but in row 0 it is %s", describe(name), dtype, want)
 		}
 	}
-	return tensors, nil
+	return nil
 }
 
 func ragged(row int, name string, shape, want []int) error {

@@ -121,7 +121,7 @@ func (s WeightedSampler) Indices(seed uint64, epoch, start int) ([]int, error) {
 		return nil, err
 	}
 	for i, weight := range s.Weights {
-		if !(weight >= 0) || math.IsInf(weight, 0) {
+		if weight < 0 || math.IsNaN(weight) || math.IsInf(weight, 0) {
 			return nil, fmt.Errorf("sample %d has weight %v: weights must be finite and not negative", i, weight)
 		}
 		if weight > 0 {

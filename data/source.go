@@ -23,6 +23,7 @@ type reader[B any] struct {
 
 const unknownLength = -1
 
+//nolint:unused // called through Source, which the linter misses for a generic type
 func (r reader[B]) reader() reader[B] { return r }
 
 // plan is the part of an epoch that a loop has before it.

@@ -70,4 +70,5 @@ func (d *Tensors[B]) rows(indices []int) B {
 	})
 }
 
+//nolint:unused // called through Source, which the linter misses for a generic type
 func (d *Tensors[B]) reader() reader[B] { return FromDataset[B](d, nil).reader() }
