@@ -37,7 +37,8 @@ set_target_properties(gallop PROPERTIES
   CXX_SCAN_FOR_MODULES OFF
   CXX_VISIBILITY_PRESET hidden
   VISIBILITY_INLINES_HIDDEN ON
-  BUILD_RPATH "${LIBTORCH}/lib")
+  # gallop setup puts a link beside the shim, so that an installation can move.
+  BUILD_RPATH "$ORIGIN/libtorch/lib;${LIBTORCH}/lib")
 target_compile_definitions(gallop PRIVATE NDEBUG USE_DISTRIBUTED USE_RPC USE_C10D_GLOO)
 target_compile_options(gallop PRIVATE -O2 -Wall -Wextra $<$<BOOL:${GALLOP_WERROR}>:-Werror>)
 target_include_directories(gallop PRIVATE include)
@@ -50,12 +51,21 @@ target_link_libraries(gallop PRIVATE
   "${LIBTORCH}/lib/libtorch_cpu.so" "${LIBTORCH}/lib/libc10.so" ${CMAKE_DL_LIBS})
 
 if(EXISTS "${LIBTORCH}/lib/libtorch_cuda.so")
-  # CUDA's headers: conda's place, a wheel's place, or an installed toolkit.
-  file(GLOB cuda_includes
-    "${LIBTORCH}/targets/*/include" "${LIBTORCH}/../nvidia/*/include" "$ENV{CUDA_HOME}/include/cuda.h"
-    /usr/local/cuda/include)
-  list(TRANSFORM cuda_includes REPLACE "/cuda\\.h$" "")
-  target_include_directories(gallop SYSTEM PRIVATE ${cuda_includes})
+  # CUDA's headers: conda's place, a wheel's place, or an installed toolkit. NVIDIA's wheels leave
+  # out crt/, which Triton's has.
+  set(toolkit /usr/local/cuda)
+  if(DEFINED ENV{CUDA_HOME})
+    set(toolkit "$ENV{CUDA_HOME}")
+  endif()
+  file(GLOB cuda_includes "${LIBTORCH}/targets/*/include" "${LIBTORCH}/../nvidia/*/include"
+    "${toolkit}/include" "${LIBTORCH}/../triton/backends/nvidia/include")
+  find_file(cuda_crt crt/host_defines.h PATHS ${cuda_includes})
+  if(NOT cuda_crt)
+    message(FATAL_ERROR "${LIBTORCH} is a CUDA build, but CUDA's headers were not found. "
+      "Set CUDA_HOME to a CUDA toolkit, or install cuda-cudart-dev, cuda-crt, libcublas-dev, "
+      "libcusolver-dev and libcusparse-dev into its conda environment.")
+  endif()
+  target_include_directories(gallop SYSTEM PRIVATE ${cuda_includes} src/cuda_stubs)
   target_compile_definitions(gallop PRIVATE GALLOP_CUDA USE_C10D_NCCL)
   target_link_libraries(gallop PRIVATE
     "${LIBTORCH}/lib/libtorch_cuda.so" "${LIBTORCH}/lib/libc10_cuda.so")

@@ -5,7 +5,14 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <torch/csrc/cuda/nccl.h>
 
+// libtorch 2.16 has only the backend's successor.
+#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+using ProcessGroupNCCL = c10d::ProcessGroupNCCL;
+#else
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+using ProcessGroupNCCL = c10d::nccl2::ProcessGroupNCCL;
+#endif
 #endif
 
 #include "binding.h"
@@ -25,7 +32,7 @@ std::shared_ptr<BackendPtr> connect(const std::shared_ptr<Store>& store, const s
   // only, so that the error reaches Go.
   setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2", /*overwrite=*/0);
 
-  const auto options = c10d::ProcessGroupNCCL::Options::create(high_priority);
+  const auto options = ProcessGroupNCCL::Options::create(high_priority);
   options->timeout = std::chrono::milliseconds(timeout);
   options->group_name = group;
   options->global_ranks_in_group = names;
@@ -35,7 +42,7 @@ std::shared_ptr<BackendPtr> connect(const std::shared_ptr<Store>& store, const s
   if (!network.empty()) options->config.netName = strdup(network.c_str());
 
   const c10::cuda::CUDAGuard guard(device);
-  const BackendPtr backend = c10::make_intrusive<c10d::ProcessGroupNCCL>(
+  const BackendPtr backend = c10::make_intrusive<ProcessGroupNCCL>(
       store->of(group, "cuda"), rank, static_cast<int>(names.size()), options);
   // Connect now, while the store is known to be up and a failure is still one of joining.
   backend->setBoundDeviceId(guard.current_device());

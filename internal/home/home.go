@@ -12,6 +12,9 @@ import (
 // Library is the shim's file name inside a runtime's folder.
 const Library = "libgallop.so"
 
+// LibtorchLink is beside an installed shim, whose search for libraries starts there.
+const LibtorchLink = "libtorch"
+
 // Dir returns $GALLOP_HOME, or else gallop in the user's cache folder, as an absolute path.
 func Dir() (string, error) {
 	if dir := os.Getenv("GALLOP_HOME"); dir != "" {

@@ -14,8 +14,6 @@ import (
 )
 
 const (
-	// libtorchLink is beside the shim, whose search path starts there.
-	libtorchLink = "libtorch"
 	// strictMark says that a build had no warnings.
 	strictMark = "strict"
 	// maxJobs bounds the memory of a build, at about a gigabyte a compiler.
@@ -75,7 +73,7 @@ func (in *installer) compile(ctx context.Context, lib libtorch) (library string,
 
 // place moves a new library into dir. Programs that have loaded an older one there keep it.
 func (in *installer) place(library, dir string, lib libtorch) error {
-	if err := in.link(filepath.Join(dir, libtorchLink), lib.dir); err != nil {
+	if err := in.link(filepath.Join(dir, home.LibtorchLink), lib.dir); err != nil {
 		return err
 	}
 	f, err := os.Open(library)

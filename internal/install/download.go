@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 )
@@ -129,11 +130,15 @@ func (in *installer) fromConda(ctx context.Context, c client, dir string, cuda b
 	if _, set := os.LookupEnv("CONDA_OVERRIDE_CUDA"); !set && !hasNvidiaDriver() {
 		env = []string{"CONDA_OVERRIDE_CUDA=13.0"} // a login node or an image build has no driver to go by
 	}
+	crt := "cuda-crt"
+	if runtime.GOARCH == "amd64" {
+		crt = "cuda-crt-dev_linux-64" // only the headers, which exist for more CUDA versions
+	}
 	// CUDA builds lag behind CPU ones and depend on the driver, hence a range. libtorch's headers
 	// include those of the other packages, which must be in the same solve or it may drop CUDA.
 	return in.install(ctx, c, "Downloading a CUDA build of libtorch from conda-forge (5 GB on disk)", dir, env,
 		fmt.Sprintf("libtorch >=2.%d,<=%s cuda*", oldestMinor, TorchVersion),
-		"cuda-cudart-dev", "cuda-crt", "libcusparse-dev", "libcublas-dev", "libcusolver-dev")
+		"cuda-cudart-dev", crt, "libcusparse-dev", "libcublas-dev", "libcusolver-dev")
 }
 
 func (in *installer) fromWheel(ctx context.Context, c client, dir string, cuda bool) error {

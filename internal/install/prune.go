@@ -34,7 +34,7 @@ func (in *installer) prune() error {
 	}
 	for _, download := range entries(in.path("libtorch")) {
 		needs := func(build string) bool {
-			dir, err := filepath.EvalSymlinks(filepath.Join(build, libtorchLink))
+			dir, err := filepath.EvalSymlinks(filepath.Join(build, home.LibtorchLink))
 			return err == nil && strings.HasPrefix(dir+"/", download+"/")
 		}
 		// A complete download with no build yet is one whose compilation failed: keep it a while.
