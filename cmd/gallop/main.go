@@ -6,6 +6,7 @@
 //	gallop doctor
 //	gallop launch -n N [flags] -- CMD...
 //	gallop inspect PATH
+//	gallop version
 //
 // Run "gallop help COMMAND" for a command's flags.
 package main
@@ -36,9 +37,12 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	}
 	root.AddCommand(
 		newSetupCommand(),
+		newDoctorCommand(),
 		newLaunchCommand(),
 		newInspectCommand(),
+		newVersionCommand(),
 		newProbeCommand(),
+		newSelfTestCommand(),
 	)
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see \"%s --help\"", err, cmd.CommandPath())

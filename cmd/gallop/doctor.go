@@ -1,0 +1,113 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/gallop-ml/gallop/csrc"
+	"github.com/gallop-ml/gallop/internal/home"
+	"github.com/gallop-ml/gallop/internal/launch"
+	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/nccl"
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/cuda"
+	"github.com/gallop-ml/gallop/torch/dist"
+)
+
+func newDoctorCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "doctor",
+		Short: "Show the runtime, devices and backends, and run a two-rank self-test",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			r := report{cmd.OutOrStdout()}
+			if err := r.installation(); err != nil {
+				return err
+			}
+			if err := torch.Try(r.machine); err != nil {
+				return err
+			}
+			return r.selfTests(cmd.Context(), cmd.ErrOrStderr())
+		},
+	}
+}
+
+// A report prints each finding at once, so that a crash or a hang shows how far doctor got.
+type report struct{ w io.Writer }
+
+func (r report) row(name, format string, args ...any) {
+	fmt.Fprintf(r.w, "%-10s %s\n", name, fmt.Sprintf(format, args...))
+}
+
+func (r report) installation() error {
+	r.row("gallop", "%s, sources %s, %s %s/%s", version(), csrc.Hash(), runtime.Version(), runtime.GOOS, runtime.GOARCH)
+	if dir, err := home.Dir(); err == nil { // a runtime named by GALLOP_RUNTIME needs none
+		r.row("home", "%s", dir)
+	}
+	info, err := native.Info()
+	if err != nil {
+		return err
+	}
+	r.row("runtime", "%s", info.Path)
+	build := "CPU build"
+	if info.CUDA {
+		build = "CUDA build"
+	}
+	if dir, err := filepath.EvalSymlinks(filepath.Join(filepath.Dir(info.Path), home.LibtorchLink)); err == nil {
+		build += ", in " + dir
+	}
+	r.row("libtorch", "%s, %s", info.Libtorch, build)
+	return nil
+}
+
+func (r report) machine() {
+	r.row("kernels", "%s", torch.Kernels())
+	devices := []string{fmt.Sprintf("cpu (%d threads)", torch.Threads())}
+	for i := range cuda.DeviceCount() {
+		devices = append(devices, torch.CUDA(i).String())
+	}
+	r.row("devices", "%s", strings.Join(devices, ", "))
+	backends := "shared memory, gloo"
+	if version, err := nccl.Version(); err == nil {
+		backends += ", nccl " + version
+		if !nccl.Available() {
+			backends += " (no GPU to use it on)"
+		}
+	}
+	r.row("backends", "%s", backends)
+}
+
+// selfTests runs two ranks on each backend that the machine can use.
+func (r report) selfTests(ctx context.Context, stderr io.Writer) error {
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	backends := []dist.Backend{dist.Auto, dist.Gloo}
+	if nccl.Available() && cuda.DeviceCount() >= 2 {
+		backends = append(backends, dist.NCCL)
+	}
+	for _, backend := range backends {
+		var result bytes.Buffer
+		err := launch.Run(ctx, launch.Config{
+			Command: []string{self, "self-test", fmt.Sprint("--cuda=", backend == dist.NCCL)},
+			Env:     []string{"GALLOP_BACKEND=" + string(backend), "GALLOP_TIMEOUT=2m"},
+			Ranks:   2,
+			Stdout:  &result,
+			Stderr:  stderr,
+		})
+		if err != nil {
+			return fmt.Errorf("the self-test failed on the %s backend: %w", backend, err)
+		}
+		r.row("self-test", "%s: %s", backend, bytes.TrimSpace(result.Bytes()))
+	}
+	return nil
+}
