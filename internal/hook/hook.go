@@ -21,10 +21,12 @@ type Linear func(x, weight, bias *torch.Tensor) *torch.Tensor
 // this batch. Any tensor but x may be nil.
 type BatchNorm func(x, weight, bias, runningMean, runningVar *torch.Tensor, momentum, eps float64) *torch.Tensor
 
-// Package nn fills these in. A nil hook restores the layer's own arithmetic.
+// Package nn fills these in. A nil hook restores a layer's own arithmetic.
 var (
 	// SetLinear sets the hook of an *nn.Linear.
 	SetLinear func(layer any, hook Linear)
 	// SetBatchNorm sets the hook of an *nn.BatchNorm.
 	SetBatchNorm func(layer any, hook BatchNorm)
+	// SparseWeight returns the parameter of any module that gets a sparse gradient, or nil.
+	SparseWeight func(module any) *torch.Tensor
 )

@@ -26,10 +26,13 @@ func Attention(query, key, value *torch.Tensor, options ...Option) *torch.Tensor
 	if causal && mask != nil {
 		s.fail("takes WithCausal or WithAllowed, not both: make the mask causal")
 	}
-	// libtorch's CPU kernel takes the number of values from the keys.
+	// libtorch's CPU kernel takes the values' length and heads from the keys.
 	k, v := key.Shape(), value.Shape()
 	if len(k) < 2 || len(v) < 2 || k[len(k)-2] != v[len(v)-2] {
 		s.fail("the keys have shape %v and the values %v, but they must be equally long", k, v)
+	}
+	if grouped && !slices.Equal(k[:len(k)-2], v[:len(v)-2]) {
+		s.fail("the keys have shape %v and the values %v, but WithGroupedQuery needs the same heads in both", k, v)
 	}
 	return call(opAttention, query, key, value, mask, p, causal, scale, grouped)
 }

@@ -11,45 +11,50 @@ import (
 // assignment would.
 func Clone[Model any](model Model) Model {
 	survey(model) // refuses what a copy would silently share
-	c := cloner{}
+	c := cloner{map[place]reflect.Value{}, handles{}}
 	torch.NoGrad(func() { torch.Scope(func() { c.separate(reflect.ValueOf(&model).Elem()) }) })
 	return model
 }
 
-// cloner maps what has been copied to its copy.
-type cloner map[place]reflect.Value
+type cloner struct {
+	copies  map[place]reflect.Value // by original
+	handles handles
+}
 
 // separate replaces the parts that a variable shares with the original.
 func (c cloner) separate(v reflect.Value) {
 	if !worthVisiting(v.Type()) || v.IsZero() {
 		return
 	}
+	if v.Type() == tensorType {
+		v.Set(reflect.ValueOf(c.handles.first(v.Interface().(*torch.Tensor))))
+	}
 	at, refers := placeOf(v)
-	if known, ok := c[at]; refers && ok {
+	if known, ok := c.copies[at]; refers && ok {
 		v.Set(known)
 		return
 	}
 	original := reflect.ValueOf(v.Interface())
 	replace := func(with reflect.Value) {
-		c[at] = with
+		c.copies[at] = with
 		v.Set(with)
 	}
 	switch v.Kind() {
 	case reflect.Pointer:
 		if t, ok := v.Interface().(*torch.Tensor); ok {
 			replace(reflect.ValueOf(t.Clone().SetRequiresGrad(t.RequiresGrad()).Keep()))
-		} else if worthVisiting(v.Type().Elem()) {
-			replace(reflect.New(v.Type().Elem()))
+		} else if to := v.Type().Elem(); isModule(to) || hidesState(v, to.PkgPath(), map[place]bool{}) {
+			replace(reflect.New(to))
 			v.Elem().Set(original.Elem())
+			c.pairFields(original.Elem(), v.Elem())
 			c.separate(v.Elem())
 		}
 	case reflect.Interface:
 		v.Set(c.copyOf(original))
 	case reflect.Struct:
 		for _, f := range fieldsOf(v.Type()) {
-			if part := v.Field(f.index); !f.hidden {
-				// NewAt reaches an embedded struct whose type is unexported.
-				c.separate(reflect.NewAt(part.Type(), part.Addr().UnsafePointer()).Elem())
+			if !f.hidden {
+				c.separate(addressOf(v, f).Elem())
 			}
 		}
 	case reflect.Map:
@@ -67,6 +72,25 @@ func (c cloner) separate(v reflect.Value) {
 		}
 	default:
 	}
+}
+
+// pairFields makes pointers to the fields of a struct lead to those of its copy.
+func (c cloner) pairFields(original, copied reflect.Value) {
+	if original.Kind() != reflect.Struct {
+		return
+	}
+	for _, f := range fieldsOf(original.Type()) {
+		from, to := addressOf(original, f), addressOf(copied, f)
+		at, _ := placeOf(from)
+		c.copies[at] = to
+		c.pairFields(from.Elem(), to.Elem())
+	}
+}
+
+// addressOf also reaches an embedded struct whose type is unexported.
+func addressOf(owner reflect.Value, f field) reflect.Value {
+	part := owner.Field(f.index)
+	return reflect.NewAt(part.Type(), part.Addr().UnsafePointer())
 }
 
 func (c cloner) copyOf(v reflect.Value) reflect.Value {

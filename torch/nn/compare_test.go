@@ -59,6 +59,8 @@ const prelude = `
 		rnn = nn.utils.rnn
 		y, state = m(rnn.pack_padded_sequence(x, lengths, m.batch_first, enforce_sorted=False), state)
 		return rnn.pad_packed_sequence(y, m.batch_first, total_length=x.size(int(m.batch_first)))[0], state
+	def autocast(f):
+		with torch.autocast("cpu", bf16, cache_enabled=False): return f()  # as amp.Autocast caches no casts
 	def step(m, x, call, training):
 		m.train(training)
 		for t in x + list(m.parameters()): t.grad = None
@@ -164,14 +166,17 @@ func (c comparison) step(model any, x tensors, training bool) map[string]*torch.
 	return results
 }
 
-// requireNoLeak stops the collector, but cleanups that it queued earlier may still lower the count.
-// They cannot do so for three runs by just what each leaks.
+// requireNoLeak stops the collector, and tries again while cleanups queued earlier lower the count.
 func requireNoLeak(t *testing.T, f func()) {
 	t.Helper()
 	defer debug.SetGCPercent(debug.SetGCPercent(-1))
-	for range 3 {
+	for steady := 0; steady < 2; {
 		before := torch.LiveTensors()
 		f()
-		require.LessOrEqual(t, torch.LiveTensors(), before, "handles leaked")
+		after := torch.LiveTensors()
+		require.LessOrEqual(t, after, before, "handles leaked")
+		if after == before {
+			steady++
+		}
 	}
 }

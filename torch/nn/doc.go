@@ -13,11 +13,11 @@
 // nothing to the path, nor does a []torch.NamedTensor, whose elements name themselves. As in
 // PyTorch, a struct's own tensors come before those of its parts. A tag changes a field's meaning:
 //
-//	Head  *nn.Linear    `nn:"lm_head"`              // another name
-//	Mean  *torch.Tensor `nn:",buffer"`              // saved and moved, but not trained
+//	Head  *nn.Linear    `nn:"lm_head"`               // another name
+//	Mean  *torch.Tensor `nn:",buffer"`               // saved and moved, but not trained
 //	Mask  *torch.Tensor `nn:",buffer,nonpersistent"` // moved, but not saved
-//	Parts []*Block      `nn:",inline"`              // adds nothing to the path
-//	cache *torch.Tensor `nn:"-"`                    // ignored
+//	Parts []*Block      `nn:",inline"`               // adds nothing to the path
+//	cache *torch.Tensor `nn:"-"`                     // ignored
 //
 // An unexported field that holds tensors or layers is an error unless it is tagged "-", since they
 // would silently not train. Make tensors of your own with [NewParameter] and [NewBuffer], and embed

@@ -3,6 +3,7 @@ package nn
 import (
 	"slices"
 
+	"github.com/gallop-ml/gallop/internal/hook"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/aten"
@@ -40,6 +41,18 @@ func (s *settings) finishLookup(count, size int) (lookup, *torch.Tensor) {
 func (l *lookup) limitNorm(weight, indices *torch.Tensor) {
 	if l.maxNorm > 0 {
 		torch.Scope(func() { aten.EmbeddingRenormInPlace(weight.Detach(), indices.Contiguous(), l.maxNorm, 2) })
+	}
+}
+
+func init() {
+	hook.SparseWeight = func(module any) *torch.Tensor {
+		if e, ok := module.(*Embedding); ok && e.lookup.sparse {
+			return e.Weight
+		}
+		if e, ok := module.(*EmbeddingBag); ok && e.lookup.sparse {
+			return e.Weight
+		}
+		return nil
 	}
 }
 

@@ -53,3 +53,32 @@ func ExampleLoadStateDict() {
 	// 	missing keys: 1.weight, 1.bias
 	// <nil> [1.weight 1.bias]
 }
+
+// Noise is a layer with a parameter, a buffer and a mode of its own.
+type Noise struct {
+	nn.Mode
+	Gain *torch.Tensor
+	Std  *torch.Tensor `nn:",buffer"`
+}
+
+func (n *Noise) Forward(x *torch.Tensor) *torch.Tensor {
+	return torch.Tidy(func() *torch.Tensor {
+		if n.Training() {
+			x = x.Add(x.RandnLike().Mul(n.Std))
+		}
+		return x.Mul(n.Gain)
+	})
+}
+
+func ExampleNewParameter() {
+	noise := &Noise{Gain: nn.NewParameter(torch.Full([]int{2}, 3.0)), Std: nn.NewBuffer(torch.Ones([]int{2}))}
+	nn.Eval(noise)
+	fmt.Println(torch.ToSlice[float32](noise.Forward(torch.Ones([]int{2}))))
+
+	model := nn.NewSequential(nn.NewLinear(2, 2), noise)
+	nn.Freeze(model.Layers[0])
+	fmt.Println(nn.CountParameters(model))
+	// Output:
+	// [3 3]
+	// 2 of 8 parameters are trainable (25%)
+}

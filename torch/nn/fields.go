@@ -29,6 +29,7 @@ const (
 type field struct {
 	index    int
 	goName   string
+	pkg      string // if it is unexported
 	key      string // empty if it adds nothing to the path
 	role     role
 	embedded bool
@@ -62,6 +63,7 @@ func parseField(owner reflect.Type, f reflect.StructField) field {
 	parsed := field{
 		index:    f.Index[0],
 		goName:   f.Name,
+		pkg:      f.PkgPath,
 		key:      tag[0],
 		embedded: promotes && tag[0] == "",
 		hidden:   !f.IsExported() && !promotes,
@@ -150,7 +152,8 @@ func classify(t reflect.Type, seen map[reflect.Type]bool) (found content) {
 
 // hidesState reports whether the value of an unexported field holds tensors or a Mode. It goes by
 // type where it can, so that a field which is filled later is refused now and not at the first
-// checkpoint. It stays out of other packages' structs, which other goroutines may be changing.
+// checkpoint. It stays out of the unexported fields of other packages than pkg, such as a
+// context's, which other goroutines may be changing.
 func hidesState(v reflect.Value, pkg string, seen map[place]bool) bool {
 	if !v.IsValid() {
 		return false
@@ -168,11 +171,8 @@ func hidesState(v reflect.Value, pkg string, seen map[place]bool) bool {
 	case reflect.Interface, reflect.Pointer:
 		return hidesState(v.Elem(), pkg, seen)
 	case reflect.Struct:
-		if from := v.Type().PkgPath(); from != pkg && from != "" && from != modeType.PkgPath() {
-			return false
-		}
 		for _, f := range fieldsOf(v.Type()) {
-			if hidesState(v.Field(f.index), pkg, seen) {
+			if (!f.hidden || f.pkg == pkg) && hidesState(v.Field(f.index), pkg, seen) {
 				return true
 			}
 		}

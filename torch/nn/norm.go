@@ -73,13 +73,7 @@ func (s *settings) eps(fallback float64) float64 {
 
 // Forward normalises x. In training mode it uses the batch's statistics, and updates the running ones.
 func (b *BatchNorm) Forward(x *torch.Tensor) *torch.Tensor {
-	shape, training := x.Shape(), b.Training()
-	if b.channels == 0 {
-		notConstructed("BatchNorm")
-	}
-	if len(shape) < 2 || shape[1] != b.channels {
-		native.Fail("BatchNorm: the input must be [batch, %d, ...], not %v", b.channels, shape)
-	}
+	shape, training := shapeWithChannels("BatchNorm", x, b.channels), b.Training()
 	hooked, ownStats := training && b.hook != nil, training || b.RunningMean == nil
 	if ownStats && !hooked && product(shape) == b.channels {
 		native.Fail("BatchNorm: an input of shape %v has one value a channel, and so no variance: use a larger batch, or Eval", shape)
@@ -95,6 +89,17 @@ func (b *BatchNorm) Forward(x *torch.Tensor) *torch.Tensor {
 		return b.hook(x, b.Weight, b.Bias, b.RunningMean, b.RunningVar, momentum, b.eps)
 	}
 	return call(opBatchNorm, x, b.Weight, b.Bias, b.RunningMean, b.RunningVar, ownStats, momentum, b.eps, true)
+}
+
+func shapeWithChannels(layer string, x *torch.Tensor, channels int) []int {
+	if channels == 0 {
+		notConstructed(layer)
+	}
+	shape := x.Shape()
+	if len(shape) < 2 || shape[1] != channels {
+		native.Fail("%s: the input must be [batch, %d, ...], not %v", layer, channels, shape)
+	}
+	return shape
 }
 
 // LayerNorm gives the last dimensions a mean of 0 and a variance of 1.
@@ -122,6 +127,9 @@ func (s *settings) normalizedShape(shape []int) []int {
 
 // Forward normalises x.
 func (l *LayerNorm) Forward(x *torch.Tensor) *torch.Tensor {
+	if l.shape == nil {
+		notConstructed("LayerNorm")
+	}
 	return call(opLayerNorm, x, l.shape, l.Weight, l.Bias, l.eps)
 }
 
@@ -151,6 +159,9 @@ func NewRMSNorm[S Size](shape S, options ...Option) *RMSNorm {
 
 // Forward normalises x.
 func (r *RMSNorm) Forward(x *torch.Tensor) *torch.Tensor {
+	if r.shape == nil {
+		notConstructed("RMSNorm")
+	}
 	return call(opRMSNorm, x, r.shape, r.Weight, r.eps)
 }
 
@@ -159,8 +170,8 @@ func (r *RMSNorm) Forward(x *torch.Tensor) *torch.Tensor {
 type GroupNorm struct {
 	Weight, Bias *torch.Tensor // [channels], or nil
 
-	groups int
-	eps    float64
+	groups, channels int
+	eps              float64
 }
 
 // NewGroupNorm returns a layer for [batch, channels, ...] inputs. It takes [WithEps] (1e-5),
@@ -171,15 +182,13 @@ func NewGroupNorm(groups, channels int, options ...Option) *GroupNorm {
 	if channels%groups != 0 {
 		s.fail("%d groups do not divide %d channels", groups, channels)
 	}
-	g := &GroupNorm{groups: groups, eps: s.eps(1e-5)}
+	g := &GroupNorm{groups: groups, channels: channels, eps: s.eps(1e-5)}
 	g.Weight, g.Bias = s.finishAffine(s.factory(), channels)
 	return g
 }
 
 // Forward normalises x.
 func (g *GroupNorm) Forward(x *torch.Tensor) *torch.Tensor {
-	if g.groups == 0 {
-		notConstructed("GroupNorm")
-	}
+	shapeWithChannels("GroupNorm", x, g.channels)
 	return call(opGroupNorm, x, g.groups, g.Weight, g.Bias, g.eps)
 }

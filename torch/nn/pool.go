@@ -122,6 +122,12 @@ func newMaxPool(name string, rank int, kernel []int, options []Option) *Pool {
 	w, dilation := s.window(rank, kernel), s.sizes("WithDilation", rank, 1, 1)
 	s.finish()
 	return &Pool{func(x *torch.Tensor) *torch.Tensor {
+		for i, step := range dilation {
+			// A window that skips the whole input makes libtorch's backward write out of bounds.
+			if step > 1 && w.padding[i] > 0 && x.Size(i-rank) < step {
+				native.Fail("max pooling: an input of shape %v is smaller than the dilation, %v", x.Shape(), dilation)
+			}
+		}
 		return call(opMaxPool[rank], x, w.kernel, w.stride, w.padding, dilation, w.ceilMode)
 	}}
 }

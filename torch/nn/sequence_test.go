@@ -3,6 +3,9 @@ package nn_test
 import (
 	"testing"
 
+	"github.com/stretchr/testify/require"
+
+	"github.com/gallop-ml/gallop/amp"
 	"github.com/gallop-ml/gallop/internal/testing/oracle"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
@@ -89,15 +92,36 @@ func TestTransformersMatchPyTorch(t *testing.T) {
 	})
 }
 
+func TestLayersMatchPyTorchUnderAutocast(t *testing.T) {
+	comparisons := []comparison{
+		layer("nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(8, 3), nn.LayerNorm(3))", "r(4, 1, 4, 4)", func() L {
+			return nn.NewSequential(nn.NewConv2d(1, 2, 3), nn.NewBatchNorm(2), nn.NewFlatten(), nn.NewLinear(8, 3), nn.NewLayerNorm(3))
+		}),
+		module("nn.TransformerDecoderLayer(8, 2, 12)", "r(5, 3, 8), r(4, 3, 8), padding(5, 5, 2, 3)", "m(*x[:2], future(5), None, x[2])",
+			func() *nn.TransformerDecoderLayer { return nn.NewTransformerDecoderLayer(8, 2, nn.WithFeedForward(12)) },
+			func(m *nn.TransformerDecoderLayer, x tensors) tensors {
+				return list(m.Forward(x[0], x[1], causal, nn.WithPaddingMask(x[2])))
+			}),
+		module("nn.GRU(3, 4)", "r(5, 2, 3)", "m(x[0])", func() *nn.GRU { return nn.NewGRU(3, 4) },
+			func(m *nn.GRU, x tensors) tensors { return list(m.Forward(x[0], nil)) }),
+	}
+	for i, c := range comparisons {
+		comparisons[i].call = "autocast(lambda: " + c.call + ")"
+		comparisons[i].forward = func(model any, x tensors) (y tensors) {
+			amp.Autocast(torch.CPU, amp.BFloat16, func() { y = c.forward(model, x) })
+			return y
+		}
+	}
+	compareAll(t, comparisons)
+}
+
 // With no gradients and batch_first, PyTorch evaluates by a fused kernel that rounds differently.
 func TestEncoderIsCloseToPyTorchsInferencePath(t *testing.T) {
 	py := oracle.Run(t, `
 		m, x = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True).eval(), torch.randn(3, 5, 8)
 		with torch.no_grad(): y = m(x)`, nil)
 	model := nn.NewTransformerEncoderLayer(8, 2, nn.WithFeedForward(12), batchFirst)
-	if err := nn.LoadStateDict(model, py.Dict("m.state_dict()")); err != nil {
-		t.Fatal(err)
-	}
+	require.NoError(t, nn.LoadStateDict(model, py.Dict("m.state_dict()")))
 	nn.Eval(model)
 	torch.InferenceMode(func() { oracle.Close(t, py.Tensor("y"), model.Forward(py.Tensor("x")), 1e-5) })
 }

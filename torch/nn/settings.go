@@ -1,6 +1,7 @@
 package nn
 
 import (
+	"math"
 	"slices"
 	"strings"
 
@@ -81,6 +82,9 @@ func (s *settings) oneOf(what, value string, choices ...string) int {
 // spread gives each of rank dimensions its size, from one size or from as many.
 func (s *settings) spread(rank, least int, what string, sizes []int) []int {
 	s.atLeast(least, what, sizes...)
+	if slices.ContainsFunc(sizes, func(size int) bool { return size > math.MaxInt32 }) {
+		s.fail("%s must fit in 32 bits, as libtorch's kernels assume, but is %v", what, sizes)
+	}
 	if len(sizes) == 1 {
 		return slices.Repeat(sizes, rank)
 	}

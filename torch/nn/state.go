@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -135,14 +136,16 @@ func sameValues(a, b *torch.Tensor) bool {
 	})
 }
 
+var sharesStorage = native.NewFunc("tensor.shares_storage")
+
 func runLoad(copies []transfer) {
-	// A dict that permutes the model's own tensors must be read before any of them is written.
+	// A dict that permutes or transposes the model's own tensors must be read before any is written.
 	written := map[*torch.Tensor]bool{}
 	for _, c := range copies {
 		written[c.to] = true
 	}
 	for i, c := range copies {
-		if c.from != c.to && written[c.from] {
+		if c.from != c.to && (written[c.from] || sharesStorage.Call(c.from, c.to).Bool(0)) {
 			copies[i].from = c.from.Clone()
 		}
 	}

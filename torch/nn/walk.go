@@ -18,9 +18,10 @@ type inventory struct {
 	modules []namedModule // each once
 	modes   []*Mode
 
-	open    map[place]bool // the path to the current value, which ends cycles
+	open    []place // the path to the current value, which ends cycles
 	yielded map[place]bool
 	keys    map[string]bool
+	handles handles
 }
 
 type entry struct {
@@ -66,7 +67,7 @@ func survey(model any) *inventory {
 	if root.IsNil() {
 		native.Fail("nn: the model is a nil %T", model)
 	}
-	inv := &inventory{open: map[place]bool{}, yielded: map[place]bool{}, keys: map[string]bool{}}
+	inv := &inventory{yielded: map[place]bool{}, keys: map[string]bool{}, handles: handles{}}
 	inv.addModule(root.Elem(), "")
 	inv.visit(node{value: root})
 	return inv
@@ -88,20 +89,15 @@ func (inv *inventory) visit(n node) {
 	case tensorType:
 		inv.addTensor(n.path, v.Interface().(*torch.Tensor), n.role)
 		return
-	case tensorType.Elem():
-		native.Fail("nn: %q holds a torch.Tensor: use a *torch.Tensor", n.path)
 	case namedTensorType:
 		for _, named := range v.Interface().([]torch.NamedTensor) {
 			inv.visit(node{reflect.ValueOf(named.Tensor), join(n.path, named.Name), n.role})
 		}
 		return
 	}
-	if at, ok := placeOf(v); ok {
-		if inv.open[at] {
-			return
-		}
-		inv.open[at] = true
-		defer delete(inv.open, at)
+	defer inv.leave(len(inv.open))
+	if v.Kind() != reflect.Struct && !inv.enter(v) {
+		return
 	}
 	switch v.Kind() {
 	case reflect.Pointer, reflect.Interface:
@@ -111,7 +107,11 @@ func (inv *inventory) visit(n node) {
 			inv.addModule(v, n.path)
 		}
 	case reflect.Struct:
-		inv.visitStruct(n)
+		if worthVisiting(v.Type()) {
+			for _, part := range inv.visitOwn(n, nil) {
+				inv.visit(part)
+			}
+		}
 	case reflect.Slice, reflect.Array:
 		if worthVisiting(v.Type().Elem()) {
 			for i := range v.Len() {
@@ -126,20 +126,35 @@ func (inv *inventory) visit(n node) {
 	}
 }
 
-func (inv *inventory) visitStruct(n node) {
-	if !worthVisiting(n.value.Type()) {
-		return
+// enter adds a value to the open path, unless that would close a cycle.
+func (inv *inventory) enter(v reflect.Value) bool {
+	if v.Kind() == reflect.Pointer && v.Type().Elem().Kind() == reflect.Struct {
+		return true // the struct itself is entered, however it is reached
 	}
-	parts := inv.visitOwn(n, nil)
-	for _, part := range parts {
-		inv.visit(part)
+	if v.Kind() == reflect.Struct && v.CanAddr() {
+		v = v.Addr()
 	}
+	if at, ok := placeOf(v); ok {
+		if slices.Contains(inv.open, at) {
+			return false
+		}
+		inv.open = append(inv.open, at)
+	}
+	return true
 }
+
+func (inv *inventory) leave(depth int) { inv.open = inv.open[:depth] }
 
 // visitOwn takes the tensors of a struct and of those that it embeds, and appends the other fields
 // to parts.
 func (inv *inventory) visitOwn(n node, parts []node) []node {
+	if !n.value.IsValid() || !inv.enter(n.value) {
+		return parts
+	}
 	t := n.value.Type()
+	if t == tensorType.Elem() {
+		native.Fail("nn: %q holds a torch.Tensor: use a *torch.Tensor", n.path)
+	}
 	if t == modeType {
 		if !n.value.CanAddr() {
 			native.Fail("nn: %q is held by value in a map or interface, so its mode cannot change: hold a pointer to it", n.path)
@@ -154,20 +169,14 @@ func (inv *inventory) visitOwn(n node, parts []node) []node {
 		part := node{n.value.Field(f.index), join(n.path, f.key), max(n.role, f.role)}
 		switch of := part.value.Type(); {
 		case f.hidden:
-			if contentOf(of) != holdsNothing && hidesState(part.value, t.PkgPath(), map[place]bool{}) {
+			if contentOf(of) != holdsNothing && hidesState(part.value, f.pkg, map[place]bool{}) {
 				native.Fail("nn: field %s of %s is unexported, so what it holds would not be trained, saved or switched to evaluation: "+
 					"export it, or tag it (or the field that holds this struct) `nn:\"-\"`", f.goName, t)
 			}
 		case of == tensorType || of == namedTensorType && f.key == "":
 			inv.visit(part)
-		case f.embedded && of.Kind() == reflect.Struct:
-			parts = inv.visitOwn(part, parts)
 		case f.embedded:
-			if at, _ := placeOf(part.value); !part.value.IsNil() && !inv.open[at] {
-				inv.open[at] = true
-				parts = inv.visitOwn(node{part.value.Elem(), part.path, part.role}, parts)
-				delete(inv.open, at)
-			}
+			parts = inv.visitOwn(node{reflect.Indirect(part.value), part.path, part.role}, parts)
 		default:
 			parts = append(parts, part)
 		}
@@ -209,7 +218,19 @@ func (inv *inventory) addTensor(key string, t *torch.Tensor, r role) {
 		native.Fail("nn: two tensors have the key %q: rename one with a tag, as in `nn:\"other\"`", key)
 	}
 	inv.keys[key] = true
-	inv.tensors = append(inv.tensors, entry{torch.NamedTensor{Name: key, Tensor: t}, r})
+	inv.tensors = append(inv.tensors, entry{torch.NamedTensor{Name: key, Tensor: inv.handles.first(t)}, r})
+}
+
+// handles finds ties that are made of two handles to one tensor, such as w and w.Contiguous().
+type handles map[uintptr]*torch.Tensor
+
+// first returns the first handle that was seen for t's tensor.
+func (h handles) first(t *torch.Tensor) *torch.Tensor {
+	id := (*native.Tensor)(t).Identity()
+	if id == 0 || h[id] == nil {
+		h[id] = t
+	}
+	return h[id]
 }
 
 func (inv *inventory) addModule(v reflect.Value, name string) {
