@@ -81,7 +81,8 @@ Tensor unscale(const Tensors& params, const Tensor& scale) {
                 "float16 gradients would underflow when unscaled: keep the parameters in float32, "
                 "and let autocast compute in float16");
   }
-  const Tensor inverse = scale.to(at::kDouble).reciprocal().to(at::kFloat);
+  const auto widest = scale.is_mps() ? at::kFloat : at::kDouble;  // MPS has no float64
+  const Tensor inverse = scale.to(widest).reciprocal().to(at::kFloat);
   Tensor overflow = at::zeros({}, scale.options());
   for (const Tensors& list : grads.lists) {
     const at::Device device = list[0].device();
