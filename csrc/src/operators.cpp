@@ -5,6 +5,7 @@
 
 #include <bitset>
 
+#include "preconditions.h"
 #include "runtime.h"
 
 namespace gallop {
@@ -151,6 +152,7 @@ class Operator {
 
   void operator()(Reader& in, Writer& out) const {
     torch::jit::Stack stack = read_arguments(in);
+    if (precondition_) precondition_(stack);
     handle_.callBoxed(stack);
     for (size_t i = 0; i < stack.size(); ++i) {
       const c10::Argument& result = schema_.returns().at(i);
@@ -177,8 +179,9 @@ class Operator {
     }
     const bool room = position < positions_.size();
     if (const auto implied = implied_by(in)) {
-      if (!room || without_optional(*schema_.arguments()[positions_[position]].real_type()).kind() !=
-                       implied->kind) {
+      if (!room ||
+          without_optional(*schema_.arguments()[positions_[position]].real_type()).kind() !=
+              implied->kind) {
         return index_of(implied->name);
       }
     }
@@ -215,6 +218,7 @@ class Operator {
 
   c10::OperatorHandle handle_;
   c10::FunctionSchema schema_;
+  Precondition precondition_ = precondition_of(schema_);
   bool wrapped_;
   std::vector<size_t> positions_;
 };

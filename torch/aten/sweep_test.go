@@ -47,6 +47,7 @@ func TestSweep(t *testing.T) {
 		if err == nil {
 			return
 		}
+		require.NotEmpty(t, last, "the child failed before its first call: %v", err)
 		index, call, _ := strings.Cut(last, " ")
 		t.Errorf("%s: %v", call, err)
 		from, err = strconv.Atoi(index)
