@@ -125,10 +125,12 @@ func (e *engine) holderOf(id int) (*prepared, int) {
 // prepareReplica is prepare for a model whose whole gradients every rank gets.
 func (e *engine) prepareReplica(ctx context.Context, model any) error {
 	p, err := e.prepare(ctx, model, "ddp")
-	if p != nil {
-		e.synchronizer(replicate, p, p.params, e.config.firstBucketBytes(), p.sparse(), !e.config.CopyGradients, e.asPyTorch)
+	if p == nil {
+		return err
 	}
-	return err
+	return e.together(ctx, "laying out buckets", func() {
+		e.synchronizer(replicate, p, p.params, e.config.firstBucketBytes(), p.sparse(), !e.config.CopyGradients, e.asPyTorch)
+	})
 }
 
 // sparse says, for each parameter, whether its layer gives it sparse gradients.

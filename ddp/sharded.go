@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/gallop-ml/gallop/internal/hook"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
@@ -78,7 +79,7 @@ func (s *ShardedStrategy) PrepareOptimizer(ctx context.Context, opt optim.Optimi
 		if e.group.Size() == 1 || s.find(opt) != nil {
 			return nil
 		}
-		o := &shardedOptimizer{Optimizer: opt, groups: slices.Clone(opt.Groups()), elementwise: isElementwise(opt)}
+		o := &shardedOptimizer{Optimizer: opt, groups: slices.Clone(opt.Groups()), elementwise: hook.Elementwise(opt)}
 		var facts []fact
 		err := torch.Try(func() { facts = s.survey(o) })
 		if err := agree(ctx, e.group, facts, err); err != nil {
@@ -294,5 +295,3 @@ func (o *shardedOptimizer) clearLocalGradients() {
 
 // Close is [Strategy.Close]. The optimizers keep only their shares, so extract their state first.
 func (s *ShardedStrategy) Close() error { return s.engine.close() }
-
-func isElementwise(opt optim.Optimizer) bool { return false }
