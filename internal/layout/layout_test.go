@@ -19,12 +19,12 @@ const module = "github.com/gallop-ml/gallop"
 var layers = [][]string{
 	{"cmd", "examples", "bench", "internal/testing", "internal/layout"},
 	{"."},
-	{"checkpoint", "track", "remote"},
+	{"checkpoint", "track", "remote", "internal/transfer"},
 	{"ddp", "amp", "data"},
 	{"nccl", "rng"},
 	{"torch/nn", "torch/optim", "torch/dist", "torch/cuda", "torch/weights"},
 	// Through these, the layers above share what they do not export. They need tensors.
-	{"internal/hook", "internal/distbridge"},
+	{"internal/hook", "internal/distbridge", "internal/attempt"},
 	{"torch"},
 	{"internal"},
 	{"csrc"},

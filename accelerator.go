@@ -1,0 +1,174 @@
+package gallop
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+
+	"github.com/gallop-ml/gallop/amp"
+	"github.com/gallop-ml/gallop/ddp"
+	"github.com/gallop-ml/gallop/internal/attempt"
+	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/transfer"
+	"github.com/gallop-ml/gallop/rng"
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/cuda"
+	"github.com/gallop-ml/gallop/torch/dist"
+	"github.com/gallop-ml/gallop/torch/optim"
+	"github.com/gallop-ml/gallop/track"
+)
+
+// Accelerator is one rank's view of a run. It is for one goroutine at a time.
+type Accelerator struct {
+	device    torch.Device
+	precision amp.Precision
+	seed      uint64
+	logger    *slog.Logger
+
+	launched bool // by any launcher
+	group    *dist.Group
+	strategy Strategy
+	can      Capabilities
+	scaler   *amp.GradScaler
+
+	models         []any
+	optimizers     []optim.Optimizer
+	schedulers     []*optim.Scheduler
+	sameRandomness bool
+	streamChosen   bool // whether this rank's random stream is settled
+
+	update  update
+	updates int
+
+	metrics metrics
+	stop    stopRequest
+	closers []func() error // run last to first
+}
+
+// New joins the job that the environment describes, and seeds the default random generators. The
+// caller must call [Accelerator.Close]. Most programs use [Run] instead.
+func New(ctx context.Context, config Config) (*Accelerator, error) {
+	a := &Accelerator{precision: config.Precision, seed: defaultSeed, sameRandomness: config.SameRandomness}
+	if config.Seed != nil {
+		a.seed = *config.Seed
+	}
+	if err := attempt.Do(func() error { return a.start(ctx, config) }); err != nil {
+		return nil, errors.Join(err, a.Close())
+	}
+	return a, nil
+}
+
+func (a *Accelerator) start(ctx context.Context, config Config) error {
+	if err := native.Load(); err != nil {
+		return err
+	}
+	torch.Kernels() // refuses a bad GALLOP_KERNELS now, rather than in the first step
+	job, err := dist.ReadJob()
+	if err != nil {
+		return err
+	}
+	if a.launched = job.Launcher != ""; config.Ranks > 1 && !a.launched {
+		return fmt.Errorf("Config.Ranks is %d, but only Run can start ranks: use it, or `gallop launch`", config.Ranks)
+	}
+	if config.LogHandler == nil {
+		config.LogHandler = slog.Default().Handler()
+	}
+	a.logger = track.NewLogger(config.LogHandler, job.Rank, job.Size)
+	if config.Device != nil {
+		a.device = *config.Device
+	} else if a.device, err = cuda.Choose(job.LocalRank); err != nil {
+		return err
+	}
+	if err := amp.CheckSupport(a.device, a.precision); err != nil {
+		return err
+	}
+	if err := a.chooseStrategy(config.Strategy, job.Size); err != nil {
+		return err
+	}
+
+	config.Dist.Device, config.Dist.Logger = a.device, a.logger
+	if a.group, err = dist.Init(ctx, config.Dist); err != nil {
+		return err
+	}
+	a.closers = append(a.closers, a.group.Close)
+	if err := a.compareSettings(ctx); err != nil {
+		return err
+	}
+	if err := a.strategy.Start(ctx, a.group); err != nil {
+		return fmt.Errorf("starting the strategy: %w", err)
+	}
+	a.closers = append(a.closers, a.strategy.Close, a.metrics.close, a.stop.close)
+
+	if a.gradientsAreSplit() && config.Scaler.ReduceOverflow == nil {
+		config.Scaler.ReduceOverflow = func(ctx context.Context, flag *torch.Tensor) error {
+			return a.group.AllReduce(ctx, flag, dist.Max)
+		}
+	}
+	if a.scaler, err = amp.NewGradScaler(a.device, a.precision, config.Scaler); err != nil {
+		return err
+	}
+	rng.Seed(a.seed)
+	return transfer.Agree(ctx, a.group, a.openLogDir(config.LogDir))
+}
+
+func (a *Accelerator) chooseStrategy(strategy Strategy, size int) error {
+	switch {
+	case strategy != nil:
+		a.strategy = strategy
+	case size > 1:
+		a.strategy = ddp.NewStrategy(ddp.Config{})
+	default:
+		a.strategy = Local()
+	}
+	if s, ok := a.strategy.(AvailabilityChecker); ok {
+		if err := s.CheckAvailable(a.device); err != nil {
+			return fmt.Errorf("the strategy %T is not available: %w", s, err)
+		}
+	}
+	if s, ok := a.strategy.(CapabilityReporter); ok {
+		a.can = s.Capabilities()
+	}
+	if a.can.NoMixedPrecision && a.precision != amp.Float32 {
+		return fmt.Errorf("the strategy %T cannot train in %v: use fp32", a.strategy, a.precision)
+	}
+	return nil
+}
+
+// compareSettings catches the differences that would not otherwise fail: ranks with two seeds
+// shuffle differently, and so silently miss some samples and repeat others.
+func (a *Accelerator) compareSettings(ctx context.Context) error {
+	all, err := dist.AllGatherValues(ctx, a.group, fmt.Sprintf("seed %d, %v and %T", a.seed, a.precision, a.strategy))
+	if i := slices.IndexFunc(all, func(s string) bool { return s != all[0] }); i >= 0 {
+		return fmt.Errorf("all ranks need the same Config, but rank 0 has %s, and rank %d has %s", all[0], i, all[i])
+	}
+	return err
+}
+
+// Close finishes any checkpoint that is being written, closes the trackers and leaves the job,
+// without waiting for the other ranks. Closing again does nothing.
+func (a *Accelerator) Close() (err error) {
+	closers := a.closers
+	a.closers = nil
+	for _, closer := range slices.Backward(closers) {
+		err = errors.Join(err, closer())
+	}
+	return err
+}
+
+// Device returns where this rank computes.
+func (a *Accelerator) Device() torch.Device { return a.device }
+
+// Precision returns the type that forward passes compute in.
+func (a *Accelerator) Precision() amp.Precision { return a.precision }
+
+// Seed returns the run's seed, which is the same on every rank.
+func (a *Accelerator) Seed() uint64 { return a.seed }
+
+// Scaler returns the gradient scaler, which passes everything through except in [amp.Float16].
+func (a *Accelerator) Scaler() *amp.GradScaler { return a.scaler }
+
+// Logger returns a logger that says which rank a record is from. Below the level of warnings, only
+// the main rank's records are shown.
+func (a *Accelerator) Logger() *slog.Logger { return a.logger }

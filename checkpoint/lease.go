@@ -1,0 +1,121 @@
+package checkpoint
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io/fs"
+	"path"
+	"strconv"
+	"time"
+
+	"github.com/gallop-ml/gallop/internal/storage"
+)
+
+const (
+	leaseDir         = ".lease"
+	defaultLeaseTerm = 15 * time.Second
+	renewalsPerTerm  = 5
+)
+
+// lease is a lock for storage that has none. Its holder keeps rewriting a numbered file. A job that
+// sees the highest-numbered file stand still for a whole term creates the next one, which only one
+// job can do. No clocks are compared.
+type lease struct {
+	folder storage.Folder
+	number int
+	holder []byte // the file's first line
+	stop   context.CancelFunc
+	done   chan struct{}
+}
+
+func leaseFile(number int) string { return path.Join(leaseDir, strconv.Itoa(number)) }
+
+// currentLease returns the highest-numbered file and its content, or 0.
+func currentLease(ctx context.Context, folder storage.Folder) (number int, content []byte, err error) {
+	entries, err := folder.List(ctx, leaseDir)
+	for _, entry := range entries {
+		n, _ := strconv.Atoi(entry.Name)
+		number = max(number, n)
+	}
+	if err != nil || number == 0 {
+		return 0, nil, err
+	}
+	if content, err = storage.ReadFile(ctx, folder, leaseFile(number), 4096); errors.Is(err, fs.ErrNotExist) {
+		return 0, nil, nil // released just now
+	}
+	return number, content, err
+}
+
+func inUse(content []byte) error {
+	holder, _, _ := bytes.Cut(content, []byte(","))
+	return fmt.Errorf("%w (%s): stop it, or choose another folder", ErrInUse, holder)
+}
+
+func takeLease(ctx context.Context, folder storage.Folder, term time.Duration) (lock, error) {
+	number, seen, err := currentLease(ctx, folder)
+	for start := time.Now(); err == nil && number > 0 && time.Since(start) < term; {
+		if err := pause(ctx, term/(2*renewalsPerTerm)); err != nil {
+			return nil, err
+		}
+		var content []byte
+		if number, content, err = currentLease(ctx, folder); err == nil && number > 0 && !bytes.Equal(content, seen) {
+			return nil, inUse(content)
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	l := &lease{folder: folder, number: number + 1, done: make(chan struct{})}
+	l.holder = fmt.Appendf(nil, "%s, %s\n", describeProcess(), rand.Text())
+	if err := folder.WriteNew(ctx, leaseFile(l.number), l.holder); errors.Is(err, fs.ErrExist) {
+		return nil, inUse([]byte("which started at the same moment"))
+	} else if err != nil {
+		return nil, err
+	}
+	ctx, l.stop = context.WithCancel(context.WithoutCancel(ctx))
+	go l.renew(ctx, term)
+	return l, nil
+}
+
+// renew outlasts faults of the storage: what matters is checked before each commit.
+func (l *lease) renew(ctx context.Context, term time.Duration) {
+	defer close(l.done)
+	for count := 1; pause(ctx, term/renewalsPerTerm) == nil; count++ {
+		// Not cancelled by release, or a write that is under way could land after the removal.
+		call, cancel := context.WithTimeout(context.WithoutCancel(ctx), term)
+		if l.check(call) == nil {
+			_ = storage.WriteFile(call, l.folder, leaseFile(l.number), fmt.Appendf(nil, "%s%d\n", l.holder, count))
+		}
+		cancel()
+	}
+}
+
+func (l *lease) check(ctx context.Context) error {
+	number, content, err := currentLease(ctx, l.folder)
+	switch {
+	case err != nil:
+		return err
+	case number == 0:
+		return inUse([]byte("or did while this one was silent, since its lease is gone"))
+	case number != l.number || !bytes.HasPrefix(content, l.holder):
+		return inUse(content)
+	}
+	return nil
+}
+
+// release gives up on errors, since the lease runs out by itself.
+func (l *lease) release() {
+	l.stop()
+	<-l.done
+	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
+	defer cancel()
+	if l.check(ctx) != nil {
+		return
+	}
+	for number := 1; number <= l.number; number++ { // ours last, so that no dead one is ever current
+		_ = l.folder.Remove(ctx, leaseFile(number))
+	}
+}

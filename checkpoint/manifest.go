@@ -1,0 +1,126 @@
+package checkpoint
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"path"
+	"time"
+
+	"github.com/gallop-ml/gallop/internal/storage"
+)
+
+const (
+	formatName    = "gallop-checkpoint"
+	formatVersion = 1
+
+	manifestFile  = "manifest.json"
+	tensorsSuffix = ".safetensors"
+	valuesSuffix  = ".json"
+
+	maxManifestSize = 16 << 20
+)
+
+var (
+	// ErrDamaged means that a checkpoint's file is missing, or is not as it was written.
+	ErrDamaged = errors.New("damaged checkpoint")
+	// ErrNewerFormat means that a later release of Gallop wrote a checkpoint.
+	ErrNewerFormat = errors.New("newer checkpoint format")
+)
+
+// Info describes a checkpoint. It is what its manifest says.
+type Info struct {
+	Location  string          `json:"-"` // of the checkpoint's own folder
+	Step      int             `json:"step"`
+	WorldSize int             `json:"world_size"`
+	SavedAt   time.Time       `json:"saved_at"`
+	Score     *float64        `json:"score,omitempty"`
+	Parts     map[string]Part `json:"parts"`
+}
+
+// Part is what a checkpoint holds of one part of a [State].
+type Part struct {
+	PerRank bool  `json:"per_rank,omitempty"`
+	Tensors *File `json:"tensors,omitempty"` // <name>.safetensors, or nil
+	Values  *File `json:"values,omitempty"`  // <name>.json, or nil
+}
+
+// File is what a checkpoint's file must be.
+type File struct {
+	Size   int64  `json:"size"`
+	SHA256 string `json:"sha256"`
+}
+
+type manifest struct {
+	Format  string `json:"format"`
+	Version int    `json:"version"`
+	Info
+}
+
+// seal returns a manifest's last two lines, which hold the checksum of all that comes before them.
+func seal(body []byte) []byte {
+	return fmt.Appendf(nil, "  \"sha256\": \"%x\"\n}\n", sha256.Sum256(body))
+}
+
+func writeManifest(ctx context.Context, folder storage.Folder, dir string, info Info) error {
+	text, err := json.MarshalIndent(manifest{formatName, formatVersion, info}, "", "  ")
+	if err != nil {
+		return err
+	}
+	body := append(bytes.TrimSuffix(text, []byte("\n}")), ",\n"...)
+	return storage.WriteFile(ctx, folder, path.Join(dir, manifestFile), append(body, seal(body)...))
+}
+
+func readManifest(ctx context.Context, folder storage.Folder, dir string) (Info, error) {
+	name := path.Join(dir, manifestFile)
+	file, err := openFile(ctx, folder, name)
+	if err != nil {
+		return Info{}, err
+	}
+	defer file.Close()
+	if file.Size() == 0 || file.Size() > maxManifestSize {
+		return Info{}, damaged(folder, name, "has %d bytes", file.Size())
+	}
+	text := make([]byte, file.Size())
+	if n, err := file.ReadAt(text, 0); n < len(text) {
+		return Info{}, storage.PathError("read", folder.Location(name), err)
+	}
+
+	// A later format may have changed everything else, the seal included.
+	var head struct {
+		Format  string
+		Version int
+	}
+	if json.Unmarshal(text, &head) == nil && head.Format == formatName && head.Version > formatVersion {
+		return Info{}, fmt.Errorf("%w: %s says that it is version %d, and this Gallop reads up to %d: upgrade Gallop",
+			ErrNewerFormat, locate(folder, name), head.Version, formatVersion)
+	}
+	end := max(0, len(text)-len(seal(nil)))
+	if !bytes.Equal(text[end:], seal(text[:end])) {
+		return Info{}, damaged(folder, name, "does not match its own checksum")
+	}
+	var m manifest
+	if err := json.Unmarshal(text, &m); err != nil || m.Format != formatName || m.WorldSize < 1 {
+		return Info{}, damaged(folder, name, "is not a checkpoint's manifest")
+	}
+	m.Location = locate(folder, dir)
+	return m.Info, nil
+}
+
+func openFile(ctx context.Context, folder storage.Folder, name string) (storage.File, error) {
+	file, err := folder.Open(ctx, name)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, damaged(folder, name, "is missing")
+	}
+	return file, err
+}
+
+func damaged(folder storage.Folder, name, format string, args ...any) error {
+	return fmt.Errorf("%w: %s %s", ErrDamaged, locate(folder, name), fmt.Sprintf(format, args...))
+}
+
+func locate(folder storage.Folder, name string) string { return storage.Redact(folder.Location(name)) }

@@ -1,0 +1,90 @@
+package checkpoint
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/gallop-ml/gallop/internal/transfer"
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/dist"
+	"github.com/gallop-ml/gallop/torch/weights"
+)
+
+func agree(ctx context.Context, g *dist.Group, mine error) error {
+	return transfer.Agree(ctx, g, mine, ErrDamaged, ErrNewerFormat, ErrInUse)
+}
+
+// agreeOnCall is agree that also fails if the ranks describe their calls differently.
+func agreeOnCall(ctx context.Context, g *dist.Group, call string, mine error) error {
+	if err := agree(ctx, g, mine); err != nil {
+		return err
+	}
+	calls, err := dist.AllGatherValues(ctx, g, call)
+	if i := slices.IndexFunc(calls, func(c string) bool { return c != calls[0] }); i >= 0 {
+		return fmt.Errorf("rank 0 has %s, but rank %d has %s", calls[0], i, calls[i])
+	}
+	return err
+}
+
+// gatherRanks joins every rank's state into one, on rank 0. Its Values are a list with an item for
+// each rank, and its tensors' keys start with their rank and a dot.
+func gatherRanks(ctx context.Context, g *dist.Group, mine torch.State) (torch.State, error) {
+	values, err := dist.AllGatherValues(ctx, g, []byte(mine.Values))
+	if err != nil {
+		return torch.State{}, err
+	}
+	var file bytes.Buffer
+	if err := agree(ctx, g, weights.Write(ctx, &file, mine.Tensors)); err != nil {
+		return torch.State{}, err
+	}
+	files, err := g.Gather(ctx, torch.FromSlice(file.Bytes()), 0)
+	if err != nil {
+		return torch.State{}, err
+	}
+	all, err := joinRanks(ctx, values, files)
+	return all, agree(ctx, g, err)
+}
+
+func joinRanks(ctx context.Context, values [][]byte, files []*torch.Tensor) (all torch.State, err error) {
+	all.Tensors = map[string]*torch.Tensor{}
+	list := make([]json.RawMessage, len(files))
+	for rank, file := range files {
+		tensors, err := weights.Read(ctx, bytes.NewReader(torch.ToSlice[byte](file)), int64(file.Numel()))
+		if err != nil {
+			return all, err
+		}
+		file.Free()
+		for key, t := range tensors {
+			all.Tensors[strconv.Itoa(rank)+"."+key] = t
+		}
+		if len(values[rank]) > 0 {
+			list[rank] = values[rank]
+		}
+	}
+	all.Values, err = json.Marshal(list)
+	return all, err
+}
+
+// shareOf takes a rank's state out of what gatherRanks made.
+func shareOf(all torch.State, rank int) (torch.State, error) {
+	var list []json.RawMessage
+	if err := json.Unmarshal(all.Values, &list); err != nil || len(list) == 0 {
+		return torch.State{}, fmt.Errorf("%w: its values are not a list with an item for each rank", ErrDamaged)
+	}
+	rank %= len(list)
+	mine := torch.State{Tensors: map[string]*torch.Tensor{}}
+	if string(list[rank]) != "null" {
+		mine.Values = list[rank]
+	}
+	for key, t := range all.Tensors {
+		if key, ok := strings.CutPrefix(key, strconv.Itoa(rank)+"."); ok {
+			mine.Tensors[key] = t
+		}
+	}
+	return mine, nil
+}

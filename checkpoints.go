@@ -1,0 +1,169 @@
+package gallop
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"math"
+	"strings"
+
+	"github.com/gallop-ml/gallop/checkpoint"
+	"github.com/gallop-ml/gallop/rng"
+	"github.com/gallop-ml/gallop/torch/dist"
+	"github.com/gallop-ml/gallop/torch/optim"
+)
+
+// ErrStopped is what [Checkpoints.Tick] returns once it has saved the run in answer to a signal.
+var ErrStopped = errors.New("stopped on request, after saving a checkpoint")
+
+// The parts that every checkpoint of an Accelerator has.
+const (
+	reservedPrefix = "gallop."
+	randomPart     = reservedPrefix + "random"
+	scalerPart     = reservedPrefix + "scaler"
+)
+
+// Checkpoints saves and resumes a run. Every rank must make each call.
+type Checkpoints struct {
+	a        *Accelerator
+	location string
+	state    checkpoint.State
+	options  []checkpoint.Option
+	store    CheckpointStore // opened by the first call
+}
+
+// Checkpoints returns the checkpoints of state in a folder or, if the program imports package remote,
+// under a URL. The update count, the gradient scaler and every rank's random state are always
+// included. From now on, SIGTERM and SIGINT are a request that [Checkpoints.Tick] answers.
+func (a *Accelerator) Checkpoints(location string, state checkpoint.State, options ...checkpoint.Option) *Checkpoints {
+	a.stop.listen(a)
+	options = append([]checkpoint.Option{checkpoint.Logger(a.logger)}, options...)
+	return &Checkpoints{a: a, location: location, state: maps.Clone(state), options: options}
+}
+
+func (c *Checkpoints) open(ctx context.Context) error {
+	if c.store != nil {
+		return nil
+	}
+	var store CheckpointStore
+	var err error
+	if s, ok := c.a.strategy.(CheckpointOpener); ok {
+		store, err = s.OpenCheckpoints(ctx, c.location, c.options...)
+	} else {
+		store, err = checkpoint.Open(ctx, c.a.group, c.location, c.options...)
+	}
+	if err == nil {
+		c.store, c.a.closers = store, append(c.a.closers, store.Close)
+	}
+	return err
+}
+
+// parts opens the store, and returns everything that goes into a checkpoint.
+func (c *Checkpoints) parts(ctx context.Context) (checkpoint.State, error) {
+	a := c.a
+	if a.update.begun {
+		return nil, errors.New("no checkpoint can be saved or loaded while gradients are half accumulated: finish the update with Step and Update first")
+	}
+	parts := checkpoint.State{randomPart: checkpoint.PerRank(rng.Default()), scalerPart: a.scaler}
+	for name, part := range c.state {
+		if strings.HasPrefix(name, reservedPrefix) {
+			return nil, fmt.Errorf("%q cannot name a part of a checkpoint: names that start with %q are Gallop's", name, reservedPrefix)
+		}
+		parts[name] = a.stateOf(ctx, part)
+	}
+	return parts, c.open(ctx)
+}
+
+// Resume loads the newest whole checkpoint, as [checkpoint.Store.Resume] does, and describes it. If
+// there is none yet, it returns nil and no error. The run may have another number of ranks, or
+// another strategy, than the one that saved.
+func (c *Checkpoints) Resume(ctx context.Context) (*checkpoint.Info, error) {
+	return c.load(ctx, func(parts checkpoint.State) (*checkpoint.Info, error) { return c.store.Resume(ctx, parts) })
+}
+
+// ResumeOrFork is [Checkpoints.Resume], except that a run that has no checkpoint yet starts from one
+// of another run, which is only read. from is that checkpoint, or a folder of them.
+func (c *Checkpoints) ResumeOrFork(ctx context.Context, from string) (*checkpoint.Info, error) {
+	return c.load(ctx, func(parts checkpoint.State) (*checkpoint.Info, error) {
+		if info, err := c.store.Resume(ctx, parts); info != nil || err != nil {
+			return info, err
+		}
+		return checkpoint.Load(ctx, c.a.group, from, parts, c.options...)
+	})
+}
+
+func (c *Checkpoints) load(ctx context.Context, read func(checkpoint.State) (*checkpoint.Info, error)) (*checkpoint.Info, error) {
+	a := c.a
+	for name, part := range c.state {
+		_, isOptimizer := part.(optim.Optimizer)
+		_, isStateful := part.(checkpoint.Stateful)
+		if a.can.PrepareBeforeLoad && (isOptimizer || !isStateful) && !a.isPrepared(part) {
+			return nil, fmt.Errorf("the strategy %T needs %q to be prepared before a checkpoint is loaded", a.strategy, name)
+		}
+	}
+	parts, err := c.parts(ctx)
+	if err != nil {
+		return nil, err
+	}
+	info, err := read(parts)
+	if info == nil || err != nil {
+		return nil, err
+	}
+	if a.Rank() >= info.WorldSize && !a.sameRandomness {
+		rng.Seed(rng.Derive(a.seed, a.Rank(), info.Step))
+	}
+	a.updates, a.streamChosen = info.Step, true
+	a.metrics.resumeAt(info.Step)
+	a.logger.Info("resumed", "checkpoint", info.Location, "step", info.Step)
+	return info, nil
+}
+
+// Tick goes after each update. It saves if a save is due. If any rank has been asked to stop, all
+// save that same step, and get [ErrStopped]. It costs one small exchange.
+func (c *Checkpoints) Tick(ctx context.Context) error {
+	if err := c.open(ctx); err != nil {
+		return err
+	}
+	flags := []float64{asNumber(c.a.stop.requested()), asNumber(c.store.Due(c.a.updates))}
+	if err := c.a.group.AllReduceFloats(ctx, flags, dist.Max); err != nil {
+		return fmt.Errorf("agreeing whether to save a checkpoint: %w", err)
+	}
+	switch stop, due := flags[0] != 0, flags[1] != 0; {
+	case stop:
+		// An earlier save's failure must not stand in the way of the last chance.
+		if err := c.Wait(ctx); err != nil {
+			c.a.logger.Warn("trying again", "error", err)
+		}
+		if err := c.Save(ctx); err != nil {
+			return err
+		}
+		if err := c.Wait(ctx); err != nil {
+			return err
+		}
+		return fmt.Errorf("%w of step %d", ErrStopped, c.a.updates)
+	case due:
+		return c.Save(ctx)
+	}
+	return nil
+}
+
+// Save writes a checkpoint now. It is an error between a Backward and its Update.
+func (c *Checkpoints) Save(ctx context.Context) error { return c.SaveScored(ctx, math.NaN()) }
+
+// SaveScored is [Checkpoints.Save] with a metric, such as a validation loss, for [checkpoint.KeepBest].
+func (c *Checkpoints) SaveScored(ctx context.Context, score float64) error {
+	parts, err := c.parts(ctx)
+	if err != nil {
+		return err
+	}
+	return c.store.Save(ctx, c.a.updates, parts, score)
+}
+
+// Wait returns when a save made [checkpoint.InBackground] is on disk. [Accelerator.Close] waits too.
+func (c *Checkpoints) Wait(ctx context.Context) error {
+	if c.store == nil {
+		return nil
+	}
+	return c.store.Wait(ctx)
+}

@@ -1,0 +1,46 @@
+package gallop
+
+import (
+	"log/slog"
+
+	"github.com/gallop-ml/gallop/amp"
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/dist"
+)
+
+// EachGPU, as [Config.Ranks], starts one rank for each GPU, or runs alone where there is none.
+const EachGPU = -1
+
+const defaultSeed = 42
+
+// Config holds a run's settings. The zero value trains in float32, on the best device there is, with
+// whatever ranks a launcher has started.
+type Config struct {
+	// Precision is the type that forward passes compute in.
+	Precision amp.Precision
+	// Scaler adjusts the gradient scaler, which only [amp.Float16] uses.
+	Scaler amp.ScalerConfig
+
+	// Device is where this rank computes. nil means the GPU at its local rank, else MPS, else the CPU.
+	Device *torch.Device
+
+	// Seed decides first weights, dropout and the order of data. nil means 42.
+	Seed *uint64
+	// SameRandomness keeps all ranks on one random stream. By default each moves to its own at the
+	// first PrepareModel, so that their dropout masks differ.
+	SameRandomness bool
+
+	// Strategy is how ranks train together. nil means [Local] for one rank, and for several,
+	// ddp.NewStrategy with its defaults.
+	Strategy Strategy
+	// Dist holds the backend and the timeout. Its Device and Logger are filled in.
+	Dist dist.Config
+	// Ranks, if above 1 or [EachGPU], makes [Run] start that many ranks on this host. It has no effect
+	// under a launcher.
+	Ranks int
+
+	// LogDir, if set, is the folder where [Accelerator.Log] writes JSON Lines and TensorBoard files.
+	LogDir string
+	// LogHandler receives messages and warnings. nil means that of [slog.Default].
+	LogHandler slog.Handler
+}

@@ -1,0 +1,138 @@
+package gallop
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/gallop-ml/gallop/internal/attempt"
+	"github.com/gallop-ml/gallop/internal/transfer"
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/dist"
+)
+
+// Rank returns this process's number in the job, from 0.
+func (a *Accelerator) Rank() int { return a.group.Rank() }
+
+// WorldSize returns the number of ranks in the job.
+func (a *Accelerator) WorldSize() int { return a.group.Size() }
+
+// LocalRank returns this process's number among the ranks on its host.
+func (a *Accelerator) LocalRank() int { return a.group.LocalRank() }
+
+// LocalSize returns the number of ranks on this host.
+func (a *Accelerator) LocalSize() int { return a.group.LocalSize() }
+
+// IsMain reports whether this is rank 0, which logs and writes checkpoints.
+func (a *Accelerator) IsMain() bool { return a.Rank() == 0 }
+
+// Group returns all the ranks, for the collectives that the Accelerator does not have.
+func (a *Accelerator) Group() *dist.Group { return a.group }
+
+// Barrier returns once every rank has called it.
+func (a *Accelerator) Barrier(ctx context.Context) error { return a.group.Barrier(ctx) }
+
+// AllReduce replaces t by its average over the ranks. For another reduction, use [Accelerator.Group].
+func (a *Accelerator) AllReduce(ctx context.Context, t *torch.Tensor) error {
+	return a.group.AllReduce(ctx, t, dist.Average)
+}
+
+// Sum returns the total of each value over the ranks.
+func (a *Accelerator) Sum(ctx context.Context, values ...float64) ([]float64, error) {
+	values = slices.Clone(values)
+	if err := a.group.AllReduceFloats(ctx, values, dist.Sum); err != nil {
+		return nil, err
+	}
+	return values, nil
+}
+
+// Mean returns the mean of a metric over all ranks' samples, from each rank's sum and count. It is
+// exact when ranks have different counts, and NaN when none has any.
+func (a *Accelerator) Mean(ctx context.Context, sum float64, count int) (float64, error) {
+	totals, err := a.Sum(ctx, sum, float64(count))
+	if err != nil {
+		return 0, err
+	}
+	return totals[0] / totals[1], nil
+}
+
+// Gather joins every rank's rows along the first dimension, in rank order, on every rank. The ranks
+// may have different numbers of rows, and one that has none may pass nil. A tensor with no dimensions
+// is one row. If all pass nil, so is the result.
+func (a *Accelerator) Gather(ctx context.Context, rows *torch.Tensor) (all *torch.Tensor, err error) {
+	err = attempt.Do(func() (err error) {
+		all = torch.Tidy(func() (all *torch.Tensor) {
+			all, err = a.gather(ctx, rows)
+			return all
+		})
+		return err
+	})
+	return all, err
+}
+
+func (a *Accelerator) gather(ctx context.Context, rows *torch.Tensor) (*torch.Tensor, error) {
+	type kind struct {
+		DType torch.DType
+		Row   []int
+		OnCPU bool
+	}
+	var mine kind
+	if rows != nil {
+		if rows = rows.Detach(); rows.Dim() == 0 {
+			rows = rows.Unsqueeze(0)
+		}
+		mine = kind{rows.DType(), rows.Shape()[1:], rows.Device() == torch.CPU}
+	}
+	kinds, err := dist.AllGatherValues(ctx, a.group, mine)
+	first := slices.IndexFunc(kinds, func(k kind) bool { return k.DType != 0 })
+	if first < 0 {
+		return nil, err
+	}
+	want := kinds[first]
+	for rank, k := range kinds {
+		if k.DType != 0 && (k.DType != want.DType || !slices.Equal(k.Row, want.Row)) {
+			return nil, fmt.Errorf("Gather: a row is %v%v on rank %d, but %v%v on rank %d", want.DType, want.Row, first, k.DType, k.Row, rank)
+		}
+	}
+	if rows == nil {
+		if rows = torch.Empty(append([]int{0}, want.Row...), want.DType); !want.OnCPU {
+			rows = rows.To(a.device)
+		}
+	}
+	parts, err := a.group.AllGather(ctx, rows)
+	if err != nil {
+		return nil, err
+	}
+	return torch.Cat(parts, 0), nil
+}
+
+// OnMain calls f on the main rank alone, and returns the zero value on the others, which do not wait.
+func OnMain[T any](a *Accelerator, f func() (T, error)) (result T, err error) {
+	if !a.IsMain() {
+		return result, nil
+	}
+	return f()
+}
+
+// MainFirst calls f on the main rank, and when that has succeeded, on the others: the first can fill a
+// cache that the rest read. If f fails on any rank, all get an error.
+func (a *Accelerator) MainFirst(ctx context.Context, f func() error) error {
+	for _, mine := range []bool{a.IsMain(), !a.IsMain()} {
+		var err error
+		if mine {
+			err = attempt.Do(f)
+		}
+		if err := transfer.Agree(ctx, a.group, err); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Split returns this rank's stretch of items. The stretches follow one another in rank order, cover
+// each item once, and differ in length by at most one.
+func Split[S ~[]E, E any](a *Accelerator, items S) S {
+	size, extra := len(items)/a.WorldSize(), len(items)%a.WorldSize()
+	start := func(rank int) int { return rank*size + min(rank, extra) }
+	return slices.Clip(items[start(a.Rank()):start(a.Rank()+1)])
+}

@@ -1,0 +1,82 @@
+package gallop
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/gallop-ml/gallop/internal/attempt"
+	"github.com/gallop-ml/gallop/internal/launch"
+	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/cuda"
+	"github.com/gallop-ml/gallop/torch/dist"
+)
+
+// Run makes an [Accelerator], calls train with it on the calling goroutine, and closes it. A
+// *[torch.Error] that train panics with becomes the error. If train fails, the other ranks get its
+// error from their next call.
+//
+// If [Config.Ranks] asks for several ranks and no launcher has started any, Run instead runs this
+// program again, with the same arguments, once for each rank. It supervises them as `gallop launch`
+// does, and returns the first failure. Whatever main does around Run then happens in every rank and
+// in this process too, so keep the work inside train.
+func Run(ctx context.Context, config Config, train func(context.Context, *Accelerator) error) error {
+	if err := native.Load(); err != nil {
+		return err
+	}
+	job, err := dist.ReadJob()
+	if err != nil {
+		return err
+	}
+	if config.Ranks == EachGPU {
+		config.Ranks = cuda.DeviceCount()
+	}
+	if config.Ranks < 0 {
+		return fmt.Errorf("Config.Ranks is %d: give a number of ranks, or gallop.EachGPU", config.Ranks)
+	}
+	if config.Ranks > 1 && job.Launcher == "" {
+		program, err := os.Executable()
+		if err != nil {
+			return fmt.Errorf("finding this program, to start its ranks: %w", err)
+		}
+		return launch.Run(ctx, launch.Config{Command: append([]string{program}, os.Args[1:]...), Ranks: config.Ranks})
+	}
+	native.Pinned(func() { err = runRank(ctx, config, train) })
+	return err
+}
+
+func runRank(ctx context.Context, config Config, train func(context.Context, *Accelerator) error) (err error) {
+	a, err := New(ctx, config)
+	if err != nil {
+		return err
+	}
+	err = errors.New("it panicked") // unless train returns
+	defer func() {
+		if err != nil && !errors.Is(err, ErrStopped) {
+			a.fail(err)
+		}
+		if closeErr := a.Close(); closeErr != nil {
+			err = errors.Join(err, closeErr)
+		}
+	}()
+	return attempt.Do(func() (err error) {
+		if a.device.Type() != "cuda" {
+			return train(ctx, a)
+		}
+		if guardErr := cuda.WithDevice(a.device, func() { err = train(ctx, a) }); guardErr != nil {
+			return guardErr
+		}
+		return err
+	})
+}
+
+// fail tells the other ranks, and shows where tensor arithmetic went wrong, which the error's text
+// does not say. The launcher repeats this output for the rank that failed first.
+func (a *Accelerator) fail(err error) {
+	if cause, ok := errors.AsType[*torch.Error](err); ok && a.WorldSize() > 1 && !errors.Is(err, dist.ErrRankLost) {
+		fmt.Fprintf(os.Stderr, "rank %d failed: %+v\n", a.Rank(), cause)
+	}
+	a.group.Abort(err)
+}

@@ -1,0 +1,102 @@
+package gallop
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/gallop-ml/gallop/checkpoint"
+	"github.com/gallop-ml/gallop/internal/attempt"
+	"github.com/gallop-ml/gallop/internal/transfer"
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/optim"
+)
+
+// ChangeModel runs change, which writes to a model's weights, without recording gradients. Every rank
+// must make the same change, or follow it with [Accelerator.SyncState].
+func (a *Accelerator) ChangeModel(ctx context.Context, model any, change func()) error {
+	return attempt.Do(func() (err error) {
+		torch.NoGrad(func() {
+			if s, ok := a.strategy.(ModelChanger); ok {
+				err = s.ChangeModel(ctx, model, change)
+			} else {
+				change()
+			}
+		})
+		return err
+	})
+}
+
+// SyncState gives every rank rank 0's state of some models, optimizers or other
+// [checkpoint.Stateful] parts, and returns when they have it.
+func (a *Accelerator) SyncState(ctx context.Context, parts ...any) error {
+	syncer, ok := a.strategy.(StateSyncer)
+	if !ok {
+		if a.can.ModelParallel {
+			return fmt.Errorf("SyncState: under the strategy %T each rank has its own part of the model", a.strategy)
+		}
+		for _, part := range parts {
+			if err := attempt.InScope(func() error { return a.copyFromMain(ctx, a.stateOf(ctx, part)) }); err != nil {
+				return fmt.Errorf("syncing the state of a %T: %w", part, err)
+			}
+		}
+		return nil
+	}
+	var waits []func(context.Context) error
+	for _, part := range parts {
+		waits = append(waits, syncer.SyncState(ctx, part))
+	}
+	var err error
+	for _, wait := range waits {
+		err = errors.Join(err, wait(ctx))
+	}
+	return err
+}
+
+func (a *Accelerator) copyFromMain(ctx context.Context, part checkpoint.Stateful) error {
+	state, err := part.State()
+	if err := transfer.Agree(ctx, a.group, err); err != nil {
+		return err
+	}
+	if state, err = transfer.Broadcast(ctx, a.group, state); err != nil {
+		return err
+	}
+	return transfer.Agree(ctx, a.group, part.LoadState(state))
+}
+
+// stateOf returns a part as the strategy would have it saved and loaded during one call.
+func (a *Accelerator) stateOf(ctx context.Context, part any) checkpoint.Stateful {
+	var s checkpoint.Stateful
+	switch part := part.(type) {
+	case optim.Optimizer:
+		s = part
+		if extractor, ok := a.strategy.(StateExtractor); ok && a.isPrepared(part) {
+			s = stateFuncs{
+				func() (torch.State, error) { return extractor.ExtractState(ctx, part) },
+				func(state torch.State) error { return extractor.ReplaceState(ctx, part, state) },
+			}
+		}
+	case checkpoint.Stateful:
+		return part
+	default:
+		model := checkpoint.Model(part)
+		s = stateFuncs{model.State, func(state torch.State) (err error) {
+			if changeErr := a.ChangeModel(ctx, part, func() { err = model.LoadState(state) }); changeErr != nil {
+				return changeErr
+			}
+			return err
+		}}
+	}
+	if a.can.ModelParallel {
+		return checkpoint.PerRank(s)
+	}
+	return s
+}
+
+type stateFuncs struct {
+	save func() (torch.State, error)
+	load func(torch.State) error
+}
+
+func (s stateFuncs) State() (torch.State, error)       { return s.save() }
+func (s stateFuncs) LoadState(state torch.State) error { return s.load(state) }

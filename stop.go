@@ -1,0 +1,52 @@
+package gallop
+
+import (
+	"os"
+	"os/signal"
+	"sync/atomic"
+	"syscall"
+)
+
+// stopRequest turns signals into a flag. Until a program has checkpoints to save, it does not
+// listen, and a signal ends the process as usual.
+type stopRequest struct {
+	signals chan os.Signal
+	asked   atomic.Bool
+}
+
+// RequestStop does what SIGTERM does: the next [Checkpoints.Tick] saves on all ranks and returns
+// [ErrStopped]. Any goroutine of any rank may call it.
+func (a *Accelerator) RequestStop() { a.stop.asked.Store(true) }
+
+func (s *stopRequest) requested() bool { return s.asked.Load() }
+
+func (s *stopRequest) listen(a *Accelerator) {
+	if s.signals != nil {
+		return
+	}
+	s.signals = make(chan os.Signal, 2)
+	signal.Notify(s.signals, syscall.SIGTERM, syscall.SIGINT)
+	go func(signals <-chan os.Signal) {
+		interrupted := false
+		for received := range signals {
+			// Under a launcher, one Ctrl-C can arrive twice: from the terminal and from the launcher.
+			if received == syscall.SIGINT && interrupted && !a.launched {
+				a.logger.Warn("interrupted again: stopping without a checkpoint")
+				os.Exit(128 + int(syscall.SIGINT))
+			}
+			interrupted = interrupted || received == syscall.SIGINT
+			if !s.asked.Swap(true) {
+				a.logger.Warn("stopping after this update, with a checkpoint", "signal", received.String())
+			}
+		}
+	}(s.signals)
+}
+
+// close leaves a process that has been asked to stop deaf to repeats, so that it can exit cleanly.
+func (s *stopRequest) close() error {
+	if s.signals != nil && !s.requested() {
+		signal.Stop(s.signals)
+		close(s.signals)
+	}
+	return nil
+}

@@ -1,0 +1,161 @@
+package gallop
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/gallop-ml/gallop/amp"
+	"github.com/gallop-ml/gallop/internal/attempt"
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/dist"
+	"github.com/gallop-ml/gallop/torch/optim"
+)
+
+// update is how far the present update has come.
+type update struct {
+	noSync   bool // inside NoSync
+	begun    bool // there has been a backward pass
+	unsynced bool // and the last one only accumulated
+	unscaled []optim.Optimizer
+}
+
+// Autocast runs a forward pass and its loss in the run's precision, on this goroutine. To switch it
+// off for a part, use [amp.Autocast] with [amp.Float32].
+func (a *Accelerator) Autocast(f func()) { amp.Autocast(a.device, a.precision, f) }
+
+// NoSync makes each [Accelerator.Backward] in f only accumulate, for every model. The next one
+// outside combines it all across ranks.
+func (a *Accelerator) NoSync(f func() error) (err error) {
+	if a.can.NoAccumulation {
+		return fmt.Errorf("the strategy %T cannot accumulate gradients: use one batch for each update", a.strategy)
+	}
+	Override(&a.update.noSync, true, func() { err = f() })
+	return err
+}
+
+// Backward scales a loss, adds its gradients to those of the parameters, and outside
+// [Accelerator.NoSync] averages them across ranks. A rank that has no data passes nil.
+func (a *Accelerator) Backward(ctx context.Context, loss *torch.Tensor) error {
+	a.update.begun, a.update.unsynced = true, a.update.noSync
+	return attempt.Do(func() error {
+		scaled := a.scaler.Scale(loss)
+		if scaled != loss {
+			defer scaled.Free()
+		}
+		return a.strategy.Backward(ctx, scaled, !a.update.noSync)
+	})
+}
+
+// ZeroGrad drops the gradients of an optimizer's parameters.
+func (a *Accelerator) ZeroGrad(opt optim.Optimizer) {
+	if s, ok := a.strategy.(GradZeroer); ok {
+		s.ZeroGrad(opt)
+	} else {
+		optim.ZeroGrad(opt)
+	}
+}
+
+func (a *Accelerator) checkReady(call string, opt optim.Optimizer) error {
+	switch {
+	case !a.isPrepared(opt):
+		return errors.New(call + ": the optimizer has not been passed to Prepare")
+	case a.update.unsynced:
+		return errors.New(call + ": the last Backward was inside NoSync, so the gradients have not been averaged: make that one outside")
+	}
+	return nil
+}
+
+// Unscale makes an optimizer's gradients the true ones, to look at or to change. Clipping and
+// [Accelerator.Step] do so by themselves, and doing so again in one update does nothing.
+func (a *Accelerator) Unscale(ctx context.Context, opt optim.Optimizer) error {
+	if err := a.checkReady("Unscale", opt); err != nil || slices.Contains(a.update.unscaled, opt) {
+		return err
+	}
+	if err := a.scaler.Unscale(ctx, opt); err != nil {
+		return err
+	}
+	a.update.unscaled = append(a.update.unscaled, opt)
+	return nil
+}
+
+func (a *Accelerator) beforeClipping(ctx context.Context, call string, opt optim.Optimizer) error {
+	if a.can.NoClipping {
+		return fmt.Errorf("%s: the strategy %T cannot clip gradients", call, a.strategy)
+	}
+	if err := a.checkReady(call, opt); err != nil {
+		return err
+	}
+	return a.Unscale(ctx, opt)
+}
+
+// ClipGradNorm unscales an optimizer's gradients, scales them down to a joint Euclidean norm of at
+// most limit, and returns the norm that they had. A limit of +Inf only measures.
+func (a *Accelerator) ClipGradNorm(ctx context.Context, opt optim.Optimizer, limit float64) (norm *torch.Tensor, err error) {
+	if err := a.beforeClipping(ctx, "ClipGradNorm", opt); err != nil {
+		return nil, err
+	}
+	err = attempt.Do(func() (err error) {
+		norm = torch.Tidy(func() *torch.Tensor {
+			params := optim.Parameters(opt)
+			norm := optim.GradNorm(params, 2)
+			if a.gradientsAreSplit() {
+				square := norm.To(a.device, torch.Float32).Square()
+				if err = a.group.AllReduce(ctx, square, dist.Sum); err != nil {
+					return nil
+				}
+				norm = square.Sqrt()
+			}
+			if !math.IsInf(limit, 1) {
+				optim.ClipGradsWithNorm(params, limit, norm)
+			}
+			return norm
+		})
+		return err
+	})
+	return norm, err
+}
+
+// ClipGradValue unscales an optimizer's gradients, and clamps each element to [-limit, limit].
+func (a *Accelerator) ClipGradValue(ctx context.Context, opt optim.Optimizer, limit float64) error {
+	if err := a.beforeClipping(ctx, "ClipGradValue", opt); err != nil {
+		return err
+	}
+	return torch.Try(func() { optim.ClipGradValue(optim.Parameters(opt), limit) })
+}
+
+// Step steps an optimizer and its prepared schedulers, unless float16 gradients overflowed. It leaves
+// the gradients in place. In float16 on a GPU, a scheduler makes it wait for the outcome.
+func (a *Accelerator) Step(ctx context.Context, opt optim.Optimizer) (outcome amp.Outcome, err error) {
+	if err := a.checkReady("Step", opt); err != nil {
+		return outcome, err
+	}
+	err = attempt.Do(func() (err error) {
+		step := func() { outcome, err = a.scaler.Step(ctx, opt) }
+		if s, ok := a.strategy.(Stepper); !ok {
+			step()
+		} else if strategyErr := s.Step(ctx, opt, step); err == nil {
+			err = strategyErr
+		}
+		for _, scheduler := range a.schedulers {
+			if err == nil && scheduler.Optimizer() == opt && outcome.Applied() {
+				scheduler.Step()
+			}
+		}
+		return err
+	})
+	return outcome, err
+}
+
+// Update ends an update, once every optimizer has had its [Accelerator.Step]. It adapts the gradient
+// scale, and counts the update whether or not it was applied.
+func (a *Accelerator) Update() error {
+	a.update = update{noSync: a.update.noSync, unscaled: a.update.unscaled[:0]}
+	a.updates++
+	return a.scaler.Update()
+}
+
+// Updates returns how many updates the run has made, those before a resume included.
+func (a *Accelerator) Updates() int { return a.updates }
