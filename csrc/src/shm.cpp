@@ -6,6 +6,7 @@
 
 #ifdef __linux__
 #include <linux/futex.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #endif
 
@@ -28,9 +29,8 @@ constexpr size_t kLine = 64;
 constexpr size_t kSlotBytes = 256 << 10;
 // Up to here, one meeting saves more than dividing the arithmetic among the ranks would.
 constexpr size_t kWholeBytes = 32 << 10;
-// About what it costs to sleep and be woken. With more ranks than cores, spinning only takes the
-// core from a rank that is waited for.
-constexpr auto kSpin = 100us;
+// A few times what it costs to sleep and be woken.
+constexpr auto kSpin = 200us;
 
 void relax() {
 #if defined(__x86_64__)
@@ -41,6 +41,9 @@ void relax() {
 }
 
 #ifdef __linux__
+// Counts from 1, so that a new segment's zeros name no core.
+int currentCore() { return sched_getcpu() + 1; }
+
 // The limit covers a wake() that comes between a waiter's check and its sleep.
 void sleepOn(std::atomic<uint32_t>& word, uint32_t seen) {
   const timespec limit{0, 100'000'000};
@@ -51,6 +54,7 @@ void wakeAll(std::atomic<uint32_t>& word) {
   syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 #else
+int currentCore() { return 0; }
 void sleepOn(std::atomic<uint32_t>&, uint32_t) { std::this_thread::sleep_for(50us); }
 void wakeAll(std::atomic<uint32_t>&) {}
 #endif
@@ -82,6 +86,7 @@ struct SharedMemory::Control {
 };
 
 struct SharedMemory::Slot {
+  alignas(2 * kLine) std::atomic<int> core;  // Where the rank last met the others; set 0 only.
   alignas(2 * kLine) Call call;
   std::byte data[kSlotBytes];
 };
@@ -96,7 +101,6 @@ SharedMemory::SharedMemory(int fd, int rank, std::vector<int64_t> names,
       size_(static_cast<int>(names.size())),
       names_(std::move(names)),
       check_(std::move(check)),
-      crowded_(size_ > sysconf(_SC_NPROCESSORS_ONLN)),
       calls_(size_) {
   TORCH_CHECK(size_ >= 2 && static_cast<size_t>(size_) <= kSlotBytes / kLine,
               "shared memory cannot serve ", size_, " ranks");
@@ -129,7 +133,20 @@ void SharedMemory::announce(const Call& call) {
 
 void SharedMemory::wake() { wakeAll(control_->arrivals); }
 
+// Spinning on the core of a rank that is waited for only holds that rank up.
+bool SharedMemory::sharesCore() const {
+  const int mine = currentCore();
+  for (int r = 0; r < size_; ++r) {
+    if (r != rank_ && slot(r, 0).core.load(std::memory_order_relaxed) == mine) return true;
+  }
+  return false;
+}
+
 void SharedMemory::meet() {
+  // Writing only changes keeps the line in the other ranks' caches.
+  if (auto& core = slot(rank_, 0).core; core.load(std::memory_order_relaxed) != currentCore()) {
+    core.store(currentCore(), std::memory_order_relaxed);
+  }
   const uint32_t everyone = ++round_ * static_cast<uint32_t>(size_);
   if (control_->arrivals.fetch_add(1) + 1 != everyone) {
     await(everyone);
@@ -144,7 +161,7 @@ void SharedMemory::meet() {
 
 void SharedMemory::await(uint32_t everyone) {
   auto& arrivals = control_->arrivals;
-  if (!crowded_) {
+  if (!sharesCore()) {
     const auto until = std::chrono::steady_clock::now() + kSpin;
     do {
       for (int i = 0; i < 32; ++i) {

@@ -51,6 +51,7 @@ class SharedMemory {
   Slot& slot(int rank, uint32_t round) const;
   std::byte* outbox() const;
   const std::byte* inbox(int rank) const;
+  bool sharesCore() const;
   void await(uint32_t arrivals);
   void allReduceWhole(Bytes chunk, c10::ScalarType dtype, Op op);
   void allReduceInParts(Bytes chunk, c10::ScalarType dtype, Op op);
@@ -59,7 +60,6 @@ class SharedMemory {
   const int size_;
   const std::vector<int64_t> names_;
   const std::function<void()> check_;
-  const bool crowded_;  // More ranks than cores.
   Control* control_ = nullptr;
   uint32_t round_ = 0;  // Rounds ended. It wraps, as does the count of arrivals.
   bool announced_ = false;

@@ -174,7 +174,7 @@ func (m *member) accompany(ctx context.Context) {
 		case <-time.After(pause):
 		}
 		waited := time.Since(began).Round(100 * time.Millisecond)
-		why, _ := m.awaited(fmt.Sprintf("no word yet from rank %d, or from the others", m.ranks[0]))
+		why, _ := m.awaited(fmt.Sprintf("some rank has not reached %s, port %d", m.job.MasterAddr, m.job.MasterPort))
 		if ctx.Err() == nil {
 			m.config.Logger.Warn(fmt.Sprintf("dist: rank %d has waited %v to join: %s", m.job.Rank, waited, why), "timeout", m.config.joinTimeout)
 		}

@@ -32,11 +32,8 @@ func (g *Group) subgroup(ctx context.Context, ranks []int) (*Group, error) {
 	for i, rank := range ranks {
 		world[i] = parent.ranks[rank]
 	}
-	// PyTorch numbers the groups of a job in the order of their making.
-	name := strconv.FormatInt(g.subgroups.Add(1), 10)
-	if parent.name != "0" {
-		name = parent.name + "." + name
-	}
+	// PyTorch numbers the groups of a job in the order of their making, and nests their keys.
+	name := parent.name + "//" + strconv.FormatInt(g.subgroups.Add(1), 10)
 
 	exchanging := !parent.config.asPyTorch() && g.Size() > 1
 	if exchanging {

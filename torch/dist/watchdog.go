@@ -45,7 +45,7 @@ func (m *member) watch() {
 					s.call, m.config.Timeout, m.job.Rank, why), blame})
 			}
 		case s.waited >= warnAt:
-			warnAt = 2 * s.waited
+			warnAt = s.waited + max(s.waited, 5*time.Second)
 			if why, _ := m.diagnose(s); m.status().continues(s) && m.alive.Err() == nil {
 				m.config.Logger.Warn(fmt.Sprintf("dist: rank %d has waited %v in %s: %s",
 					m.job.Rank, s.waited.Round(100*time.Millisecond), s.call, why), "timeout", m.config.Timeout)

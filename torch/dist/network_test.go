@@ -1,0 +1,101 @@
+package dist_test
+
+import (
+	"bufio"
+	"fmt"
+	"os/exec"
+	"slices"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gallop-ml/gallop/internal/testing/ranks"
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/dist"
+)
+
+// host is a network namespace, named by the process that holds it open.
+type host int
+
+// enter is the command that runs another on h.
+func (h host) enter(command ...string) []string {
+	return append([]string{"nsenter", "-t", strconv.Itoa(int(h)), "-U", "-n", "--preserve-credentials"}, command...)
+}
+
+func (h host) run(t *testing.T, script string) {
+	command := h.enter("sh", "-ec", script)
+	output, err := exec.Command(command[0], command[1:]...).CombinedOutput()
+	require.NoError(t, err, "%s", output)
+}
+
+func newHost(t *testing.T, unshare ...string) host {
+	holder := exec.Command(unshare[0], append(unshare[1:], "sh", "-c", "echo; exec cat")...)
+	input, err := holder.StdinPipe()
+	require.NoError(t, err)
+	output, err := holder.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, holder.Start())
+	t.Cleanup(func() {
+		input.Close()
+		_ = holder.Wait()
+	})
+	if _, err := bufio.NewReader(output).ReadByte(); err != nil {
+		t.Skip("this machine does not allow user namespaces")
+	}
+	return host(holder.Process.Pid)
+}
+
+// twoHosts puts ranks 0 and 1 on one host and rank 2 on another, joined by a link named "wire" and
+// by nothing else. Rank 2 cannot see the others' processes either.
+func twoHosts(t *testing.T) ranks.Option {
+	var a, b host
+	if !ranks.InRank() {
+		a = newHost(t, "unshare", "-rn")
+		b = newHost(t, a.enter("unshare", "-n")...)
+		a.run(t, fmt.Sprint("ip link add wire type veth peer name wire netns ", b))
+		for i, h := range []host{a, b} {
+			h.run(t, fmt.Sprintf("ip addr add 10.77.0.%d/24 dev wire; ip link set wire up; ip link set lo up", i+1))
+		}
+	}
+	return ranks.Command(func(rank int, cmd *exec.Cmd) {
+		prefix := a.enter()
+		cmd.Env = append(cmd.Env, "MASTER_ADDR=10.77.0.1", "LOCAL_RANK=", "LOCAL_WORLD_SIZE=")
+		if rank == 2 {
+			prefix = b.enter("unshare", "-p", "--kill-child", "--mount-proc")
+		}
+		cmd.Args = slices.Concat(prefix, cmd.Args)
+		cmd.Path, cmd.Err = exec.LookPath(prefix[0])
+	})
+}
+
+func TestTwoHostsAndACutNetwork(t *testing.T) {
+	t.Parallel()
+	ranks.Run(t, 3, func(t *testing.T) {
+		var log warnings
+		g := join(t, dist.Config{Timeout: 20 * time.Second, Logger: log.logger()})
+		assert.Equal(t, "gloo", g.Transport())
+		assert.NotContains(t, log.String(), "shared memory", "between hosts, gloo is no fallback")
+		assert.Equal(t, [][]int{{0, 2}, {1, 2}, {0, 1}}[g.Rank()], []int{g.LocalRank(), g.LocalSize()})
+		for i, members := range [][]int{{0, 1}, {1, 2}} {
+			sub, err := g.Subgroup(t.Context(), members)
+			require.NoError(t, err)
+			if sub != nil {
+				assert.Equal(t, []string{"shared memory", "gloo"}[i], sub.Transport())
+				require.NoError(t, sub.Barrier(t.Context()))
+				sub.Close()
+			}
+		}
+		x := torch.Ones([]int{1 << 16})
+		require.NoError(t, g.AllReduce(t.Context(), x, dist.Sum))
+		assert.Equal(t, 3.0, x.Min().Item())
+
+		if meet(t, "whole", 3); g.Rank() == 2 {
+			require.NoError(t, exec.Command("ip", "link", "set", "wire", "down").Run())
+		}
+		lost := []int{2, 2, 0}[g.Rank()]
+		failsWith(t, g.AllReduce(t.Context(), x, dist.Sum), dist.ErrRankLost, fmt.Sprintf("lost contact with rank %d .*the network is cut", lost))
+	}, twoHosts(t))
+}
