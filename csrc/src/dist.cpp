@@ -98,8 +98,8 @@ Request requestOf(GroupRef g, uint8_t kind, Tensors tensors, int64_t op, int64_t
                                   root);
 }
 
-at::Tensor tensorOf(Bytes bytes, at::ScalarType dtype) {
-  at::Tensor t = at::empty({static_cast<int64_t>(bytes.size / at::elementSize(dtype))}, dtype);
+at::Tensor tensorOf(Bytes bytes) {
+  at::Tensor t = at::empty({static_cast<int64_t>(bytes.size)}, at::kByte);
   if (bytes.size > 0) std::memcpy(t.data_ptr(), bytes.data, bytes.size);
   return t;
 }
@@ -117,16 +117,20 @@ void defineOperations() {
     (*work)->wait();
     return wants_result ? (*work)->result() : Tensors();
   });
-  // Reduces the Go slice in place.
-  define("dist.reduce_floats", [](GroupRef g, int64_t op, Bytes values) {
-    const at::Tensor t = tensorOf(values, at::kDouble);
+  // The numbers come and go as separate values, which costs Go no allocation.
+  define_raw("dist.reduce_floats", [](Reader& in, Writer& out) {
+    const auto g = in.read<std::shared_ptr<Group>>();
+    const auto op = in.read<int64_t>();
+    const at::Tensor t = at::empty({in.read<int64_t>()}, at::kDouble);
+    const std::span values(t.data_ptr<double>(), t.numel());
+    for (double& value : values) value = in.read<double>();
     g->communicator->run(requestOf(g, static_cast<uint8_t>(Kind::kAllReduceFloats), {t}, op, 0));
-    if (values.size > 0) std::memcpy(values.data, t.data_ptr(), values.size);
+    for (const double value : values) out.write(value);
   });
   define("dist.exchange_values", [](GroupRef g, uint8_t kind, int64_t root, Bytes encoded) {
     std::vector<std::string> all;
     for (const at::Tensor& t :
-         g->communicator->run(requestOf(g, kind, {tensorOf(encoded, at::kByte)}, 0, root))) {
+         g->communicator->run(requestOf(g, kind, {tensorOf(encoded)}, 0, root))) {
       const auto* data = static_cast<const char*>(t.data_ptr());
       all.emplace_back(data, data + t.nbytes());
     }

@@ -2,7 +2,6 @@ package dist
 
 import (
 	"context"
-	"unsafe"
 
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
@@ -26,8 +25,15 @@ var reduceFloats = native.NewFunc("dist.reduce_floats")
 func (g *Group) AllReduceFloats(ctx context.Context, values []float64, op Op) error {
 	return g.call(ctx, allReduceFloats, reduceFloats, func(c *native.Call) {
 		c.Int(int(op))
-		c.Value(unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), 8*len(values)))
-	}, func(*native.Call) {})
+		c.Int(len(values))
+		for _, v := range values {
+			c.Float(v)
+		}
+	}, func(c *native.Call) {
+		for i := range values {
+			values[i] = c.NextFloat()
+		}
+	})
 }
 
 // Reduce is [Group.AllReduce] for root alone. The other ranks' tensors do not change.
