@@ -6,6 +6,7 @@
 //	gallop doctor
 //	gallop launch -n N [flags] -- CMD...
 //	gallop inspect PATH
+//	gallop self-test
 //	gallop version
 //
 // Run "gallop help COMMAND" for a command's flags.

@@ -17,10 +17,9 @@ import (
 func newSelfTestCommand() *cobra.Command {
 	var onGPU bool
 	cmd := &cobra.Command{
-		Use:    "self-test",
-		Short:  "Join the job that the environment describes, and sum a gradient across its ranks",
-		Hidden: true,
-		Args:   cobra.NoArgs,
+		Use:   "self-test",
+		Short: "Be one rank of a tiny job, to check a launcher or a cluster",
+		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			job, err := dist.ReadJob()
 			if err != nil {

@@ -34,7 +34,7 @@ func (in *installer) run(ctx context.Context, title string, env []string, argv .
 	cmd.Stderr = cmd.Stdout
 	// Should this process be killed, the next set-up must still wait for the step to end.
 	cmd.ExtraFiles = []*os.File{in.lock}
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
 	cmd.WaitDelay = 2 * time.Second
 
