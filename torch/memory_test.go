@@ -73,10 +73,9 @@ func TestVaryingShapesDoNotPileUpInTheAllocator(t *testing.T) {
 			most = max(most, torch.LiveBytes())
 		})
 	}
-	// Keeping one block of each size that this asks for would take about 350 MiB. malloc's own
-	// fragmentation, which varies from run to run, accounts for most of what is allowed.
+	// Keeping one block of each size that this asks for would take about 350 MiB.
 	t.Logf("grew by %d MiB for at most %d MiB in use", peakMiB(t)-start, most>>20)
-	assert.Less(t, peakMiB(t)-start, 200)
+	assert.Less(t, peakMiB(t)-start, 2*int(most>>20)+48)
 }
 
 func TestAnImpossibleAllocationIsAnError(t *testing.T) {

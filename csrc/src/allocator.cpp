@@ -2,7 +2,9 @@
 // blocks for reuse, since a training step asks for the same sizes again and fresh pages are slow.
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <sys/mman.h>
 
+#include <algorithm>
 #include <atomic>
 #include <bit>
 #include <chrono>
@@ -18,6 +20,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr size_t kSmallestCached = size_t{64} << 10;
+constexpr size_t kSmallestMapped = size_t{1} << 20;
 constexpr size_t kSlack = size_t{16} << 20;
 constexpr auto kMaxIdle = std::chrono::seconds(10);
 
@@ -36,6 +39,29 @@ size_t capacity_for(size_t size) {
   return (size + step - 1) / step * step;
 }
 
+// malloc would keep what the cache lets go, in a heap for each thread that a goroutine has run on.
+// So the largest blocks come straight from the kernel.
+bool is_mapped(size_t capacity) { return capacity >= kSmallestMapped; }
+
+// Takes over the pages of `spare`, a mapped block or null.
+Header* obtain(size_t capacity, Header* spare) {
+  const size_t size = sizeof(Header) + capacity;
+  if (!is_mapped(capacity)) return static_cast<Header*>(c10::alloc_cpu(size));
+  void* memory =
+      spare != nullptr
+          ? mremap(spare, sizeof(Header) + spare->capacity, size, MREMAP_MAYMOVE)
+          : mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED && spare != nullptr) munmap(spare, sizeof(Header) + spare->capacity);
+  TORCH_CHECK_WITH(OutOfMemoryError, memory != MAP_FAILED, "out of memory: cannot allocate ",
+                   capacity, " bytes");
+  return static_cast<Header*>(memory);
+}
+
+void discard(Header* block) {
+  if (!is_mapped(block->capacity)) return c10::free_cpu(block);
+  munmap(block, sizeof(Header) + block->capacity);
+}
+
 // Idle and used blocks together stay within an eighth, plus kSlack, of the most ever in use.
 class Cache {
  public:
@@ -48,12 +74,13 @@ class Cache {
     const size_t used = used_ + capacity;
     const size_t peak = std::max(peak_, used);
     const auto stale = Clock::now() - kMaxIdle;
-    while (!idle_.empty() &&
-           (used + idle_bytes_ > peak + peak / 8 + kSlack || idle_.front().since < stale)) {
+    const auto full = [&] { return used + idle_bytes_ > peak + peak / 8 + kSlack; };
+    Header* spare = block == nullptr && is_mapped(capacity) && full() ? nearest(capacity) : nullptr;
+    while (!idle_.empty() && (full() || idle_.front().since < stale)) {
       const auto oldest = by_capacity_.find(idle_.front().block->capacity);
-      c10::free_cpu(remove(oldest, oldest->second.begin()));
+      discard(remove(oldest, oldest->second.begin()));
     }
-    if (block == nullptr) block = static_cast<Header*>(c10::alloc_cpu(sizeof(Header) + capacity));
+    if (block == nullptr) block = obtain(capacity, spare);
     used_ = used;
     peak_ = peak;
     return block;
@@ -73,6 +100,17 @@ class Cache {
   };
   using Entries = std::list<std::list<Idle>::iterator>;  // oldest first, never empty
   using Index = std::unordered_map<size_t, Entries>;
+
+  // Removes the idle mapped block that is closest in size, if there is one.
+  Header* nearest(size_t capacity) {
+    const auto distance = [capacity](const Index::value_type& size_class) {
+      const auto [less, more] = std::minmax(size_class.first, capacity);
+      return is_mapped(size_class.first) ? more - less : SIZE_MAX;
+    };
+    const auto best = std::ranges::min_element(by_capacity_, {}, distance);
+    if (best == by_capacity_.end() || !is_mapped(best->first)) return nullptr;
+    return remove(best, best->second.begin());
+  }
 
   Header* remove(Index::iterator size_class, Entries::iterator entry) {
     Header* block = (*entry)->block;
