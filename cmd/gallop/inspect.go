@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/gallop-ml/gallop/checkpoint"
 	_ "github.com/gallop-ml/gallop/remote/s3" // PATH may be an s3:// URL
 	"github.com/gallop-ml/gallop/torch/weights"
 )
@@ -20,12 +21,13 @@ import (
 func newInspectCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "inspect PATH",
-		Short: "List a weight file, and check it for damage",
+		Short: "List a weight file or checkpoints, and check for damage",
 		Long: `Inspect lists the tensors in a safetensors or torch.save file, in an index with its shards, or
-in a model's folder. PATH may be an s3:// URL. It needs no runtime and little memory.
+in a model's folder. Given a checkpoint, or a folder of them, it lists those. PATH may be an s3://
+URL. It needs no runtime and little memory.
 
-It exits with 1 if the file is damaged. It checks the structure of both formats, and the checksums
-of torch.save files. Safetensors has none.`,
+It exits with 1 if anything is damaged. It checks the structure of weight files, and the checksums
+of torch.save files and of checkpoints. A safetensors file on its own has none.`,
 		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) != 1 {
 				return fmt.Errorf("inspect takes one PATH, and got %d", len(args))
@@ -33,6 +35,9 @@ of torch.save files. Safetensors has none.`,
 			return nil
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
+			if reports, err := checkpoint.Verify(cmd.Context(), args[0]); err == nil && len(reports) > 0 {
+				return listCheckpoints(cmd.OutOrStdout(), reports)
+			}
 			return inspectWeights(cmd.Context(), cmd.OutOrStdout(), args[0])
 		},
 	}

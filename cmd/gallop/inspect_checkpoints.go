@@ -1,0 +1,49 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/gallop-ml/gallop/checkpoint"
+)
+
+// listCheckpoints returns what is wrong with any of them.
+func listCheckpoints(out io.Writer, reports []checkpoint.Report) error {
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "CHECKPOINT\tSTATUS\tSTEP\tRANKS\tSAVED\tSCORE\tSIZE\tPARTS")
+	var faults error
+	for _, r := range reports {
+		faults = errors.Join(faults, r.Err)
+		status := "whole"
+		if errors.Is(r.Err, checkpoint.ErrDamaged) {
+			status = "DAMAGED"
+		} else if r.Err != nil {
+			status = "UNREADABLE"
+		}
+		if r.WorldSize == 0 { // no manifest
+			fmt.Fprintf(table, "%s\t%s\t-\t-\t-\t-\t-\t-\n", r.Location, status)
+			continue
+		}
+		score := "-"
+		if r.Score != nil {
+			score = fmt.Sprintf("%.6g", *r.Score)
+		}
+		var size int64
+		for _, part := range r.Parts {
+			for _, file := range []*checkpoint.File{part.Tensors, part.Values} {
+				if file != nil {
+					size += file.Size
+				}
+			}
+		}
+		fmt.Fprintf(table, "%s\t%s\t%d\t%d\t%s\t%s\t%s\t%s\n", r.Location, status, r.Step, r.WorldSize,
+			r.SavedAt.Format(time.RFC3339), score, formatBytes(size), printable(strings.Join(slices.Sorted(maps.Keys(r.Parts)), " ")))
+	}
+	return errors.Join(table.Flush(), faults)
+}

@@ -1,0 +1,144 @@
+package gallop_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gallop-ml/gallop"
+	"github.com/gallop-ml/gallop/amp"
+	"github.com/gallop-ml/gallop/checkpoint"
+	"github.com/gallop-ml/gallop/data"
+	"github.com/gallop-ml/gallop/ddp"
+	"github.com/gallop-ml/gallop/internal/testing/ranks"
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/dist"
+	"github.com/gallop-ml/gallop/torch/nn"
+	"github.com/gallop-ml/gallop/torch/optim"
+)
+
+// A slip in a method's signature would silently turn it off.
+var _ interface {
+	gallop.Strategy
+	gallop.OptimizerPreparer
+	gallop.Stepper
+	gallop.GradZeroer
+	gallop.GradientSharder
+	gallop.StateExtractor
+} = (*ddp.ShardedStrategy)(nil)
+
+// spy implements every optional interface, and notes each call.
+type spy struct {
+	can     gallop.Capabilities
+	missing error
+	group   *dist.Group
+	calls   []string
+}
+
+func (s *spy) note(call string) error { s.calls = append(s.calls, call); return nil }
+
+func (s *spy) CheckAvailable(torch.Device) error                       { return s.missing }
+func (s *spy) Capabilities() gallop.Capabilities                       { return s.can }
+func (s *spy) Start(_ context.Context, g *dist.Group) error            { s.group = g; return s.note("start") }
+func (s *spy) Close() error                                            { return s.note("close") }
+func (s *spy) PlaceModel(any, torch.Device) error                      { return s.note("place") }
+func (s *spy) PrepareModel(context.Context, any) error                 { return s.note("model") }
+func (s *spy) PrepareForInference(context.Context, any) error          { return s.note("inference") }
+func (s *spy) PrepareOptimizer(context.Context, optim.Optimizer) error { return s.note("optimizer") }
+func (s *spy) ObserveBatchSize(size int)                               { _ = s.note(fmt.Sprint("batch ", size)) }
+func (s *spy) ZeroGrad(opt optim.Optimizer)                            { optim.ZeroGrad(opt); _ = s.note("zero") }
+
+func (s *spy) Backward(_ context.Context, loss *torch.Tensor, sync bool) error {
+	loss.Backward()
+	return s.note(fmt.Sprint("backward ", sync))
+}
+
+func (s *spy) Step(_ context.Context, _ optim.Optimizer, update func()) error {
+	update()
+	return s.note("step")
+}
+
+func (s *spy) ChangeModel(_ context.Context, _ any, change func()) error {
+	change()
+	return s.note("change")
+}
+
+func (s *spy) SyncState(context.Context, any) func(context.Context) error {
+	_ = s.note("sync")
+	return func(context.Context) error { return s.note("wait") }
+}
+
+func (s *spy) ExtractState(_ context.Context, opt optim.Optimizer) (torch.State, error) {
+	_ = s.note("extract")
+	return opt.State()
+}
+
+func (s *spy) ReplaceState(_ context.Context, opt optim.Optimizer, state torch.State) error {
+	return errors.Join(s.note("replace"), opt.LoadState(state))
+}
+
+func (s *spy) OpenCheckpoints(ctx context.Context, location string, options ...checkpoint.Option) (gallop.CheckpointStore, error) {
+	_ = s.note("open")
+	return checkpoint.Open(ctx, s.group, location, options...)
+}
+
+func TestAUsersStrategyIsAskedForEverything(t *testing.T) {
+	s := &spy{}
+	run(t, gallop.Config{Strategy: s}, func(ctx context.Context, acc *gallop.Accelerator) {
+		model, opt := prepareLine(ctx, t, acc, 1)
+		teacher := nn.NewDropout(0.5)
+		require.NoError(t, acc.PrepareForInference(ctx, teacher))
+		require.False(t, teacher.Training())
+		gallop.PrepareLoader(acc, data.FromTensors(torch.Ones([]int{8})), data.Config{BatchSize: 4})
+		step(ctx, t, acc, opt, [][]float32{{1}, {3}}, model.loss)
+		require.Equal(t, []float64{-2}, model.weights())
+		require.NoError(t, acc.SyncState(ctx, model, opt))
+		ckpt := acc.Checkpoints(t.TempDir(), checkpoint.State{"model": model, "opt": opt})
+		require.NoError(t, ckpt.Save(ctx))
+		must(ckpt.Resume(ctx))(t)
+	})
+	require.Equal(t, []string{
+		"start", "place", "model", "optimizer", "place", "inference", "batch 4", "zero", "backward false", "backward true", "step",
+		"sync", "sync", "wait", "wait", "open", "extract", "change", "extract", "replace", "close",
+	}, s.calls)
+}
+
+func TestWhatAStrategyCannotDoIsAnError(t *testing.T) {
+	for want, s := range map[string]*spy{
+		"not available: no TPU": {missing: errors.New("no TPU")},
+		"cannot train in bf16":  {can: gallop.Capabilities{NoMixedPrecision: true}},
+		"cannot accumulate":     {can: gallop.Capabilities{NoAccumulation: true}},
+		"cannot clip":           {can: gallop.Capabilities{NoClipping: true}},
+		`"late" to be prepared`: {can: gallop.Capabilities{PrepareBeforeLoad: true}},
+	} {
+		config := gallop.Config{Strategy: s, Precision: amp.BFloat16, Device: new(torch.CPU)}
+		require.ErrorContains(t, gallop.Run(t.Context(), config, func(ctx context.Context, acc *gallop.Accelerator) error {
+			model, opt := prepareLine(ctx, t, acc, 1)
+			if _, err := gallop.TrainStep(ctx, acc, opt, [][]float32{{1}, {3}}, model.loss, gallop.ClipNorm(1)); err != nil {
+				return err
+			}
+			_, err := acc.Checkpoints(t.TempDir(), checkpoint.State{"model": model, "late": newLine(1)}).Resume(ctx)
+			return err
+		}), want)
+	}
+}
+
+func TestAModelParallelStrategy(t *testing.T) {
+	dir := ranks.Dir(t)
+	ranks.Run(t, 2, func(t *testing.T) {
+		run(t, gallop.Config{Strategy: &spy{can: gallop.Capabilities{ModelParallel: true}}}, func(ctx context.Context, acc *gallop.Accelerator) {
+			require.Equal(t, 2, gallop.PrepareLoader(acc, data.FromTensors(torch.Ones([]int{8})), data.Config{BatchSize: 4}).Len())
+			model, opt := prepareLine(ctx, t, acc, 1)
+			mine := float32(3 + acc.Rank())
+			require.Equal(t, 5.0, step(ctx, t, acc, opt, [][]float32{{mine}}, model.loss, gallop.ClipNorm(10)).GradNorm.Item())
+			ckpt := acc.Checkpoints(dir, checkpoint.State{"model": model, "opt": opt})
+			require.NoError(t, ckpt.Save(ctx))
+			step(ctx, t, acc, opt, [][]float32{{mine}}, model.loss)
+			must(ckpt.Resume(ctx))(t)
+			require.Equal(t, []float64{-float64(mine)}, model.weights())
+		})
+	})
+}
