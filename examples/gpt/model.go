@@ -1,0 +1,91 @@
+package main
+
+import (
+	"cmp"
+	"strings"
+	"unicode"
+
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/nn"
+)
+
+const (
+	vocabulary  = 256
+	contextSize = 128
+	width       = 128
+	heads       = 4
+	layers      = 4
+	dropout     = 0.1
+)
+
+type gpt struct {
+	Tokens, Positions *nn.Embedding
+	Drop              *nn.Dropout
+	Blocks            []*block
+	Norm              *nn.LayerNorm
+	Head              *nn.Linear
+}
+
+type block struct {
+	Norm1    *nn.LayerNorm
+	QKV, Out *nn.Linear
+	Norm2    *nn.LayerNorm
+	Up, Down *nn.Linear
+	Drop     *nn.Dropout
+}
+
+func newGPT() *gpt {
+	m := &gpt{
+		Tokens: nn.NewEmbedding(vocabulary, width), Positions: nn.NewEmbedding(contextSize, width),
+		Drop: nn.NewDropout(dropout), Norm: nn.NewLayerNorm(width), Head: nn.NewLinear(width, vocabulary, nn.WithBias(false)),
+	}
+	for range layers {
+		m.Blocks = append(m.Blocks, &block{
+			Norm1: nn.NewLayerNorm(width), QKV: nn.NewLinear(width, 3*width), Out: nn.NewLinear(width, width),
+			Norm2: nn.NewLayerNorm(width), Up: nn.NewLinear(width, 4*width), Down: nn.NewLinear(4*width, width),
+			Drop: nn.NewDropout(dropout),
+		})
+	}
+	nn.InitNormal(m.Tokens.Weight, 0, 0.05)
+	nn.InitNormal(m.Positions.Weight, 0, 0.05)
+	m.Head.Weight = m.Tokens.Weight // tied: trained once, and saved once
+	return m
+}
+
+// Forward maps [batch, length] bytes to the logits of each next byte.
+func (m *gpt) Forward(tokens *torch.Tensor) *torch.Tensor {
+	x := m.Drop.Forward(m.Tokens.Forward(tokens).Add(m.Positions.Weight.Narrow(0, 0, tokens.Size(1))))
+	for _, b := range m.Blocks {
+		x = torch.Tidy(func() *torch.Tensor { return b.Forward(x) }) // frees what backward does not need
+	}
+	return m.Head.Forward(m.Norm.Forward(x))
+}
+
+func (b *block) Forward(x *torch.Tensor) *torch.Tensor {
+	batch, length := x.Size(0), x.Size(1)
+	qkv := b.QKV.Forward(b.Norm1.Forward(x)).View(batch, length, 3*heads, width/heads).Transpose(1, 2).Chunk(3, 1)
+	mixed := nn.Attention(qkv[0], qkv[1], qkv[2], nn.WithCausal(true)).Transpose(1, 2).Reshape(batch, length, width)
+	x = x.Add(b.Drop.Forward(b.Out.Forward(mixed)))
+	return x.Add(b.Drop.Forward(b.Down.Forward(b.Up.Forward(b.Norm2.Forward(x)).GELU())))
+}
+
+// generate continues a prompt, and leaves out what a terminal could not show.
+func (m *gpt) generate(prompt string, count int, device torch.Device) string {
+	const temperature = 0.7
+	text := []byte(cmp.Or(prompt, "\n"))
+	torch.NoGrad(func() {
+		for range count {
+			torch.Scope(func() {
+				tokens := torch.FromSlice(text[max(0, len(text)-contextSize):]).To(device, torch.Int64)
+				logits := m.Forward(tokens.Unsqueeze(0)).Index(0, -1)
+				text = append(text, byte(logits.DivScalar(temperature).Softmax(0).Multinomial(1).Item()))
+			})
+		}
+	})
+	return strings.Map(func(r rune) rune {
+		if r == unicode.ReplacementChar || !unicode.IsPrint(r) && r != '\n' && r != '\t' {
+			return -1
+		}
+		return r
+	}, string(text))
+}

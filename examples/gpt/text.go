@@ -1,0 +1,78 @@
+package main
+
+import (
+	"bytes"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/aten"
+)
+
+// readRows cuts the text at a path into rows of a context and the byte after it.
+func readRows(path string) (*torch.Tensor, error) {
+	wanted := func(fs.DirEntry) bool { return true }
+	if path == "" {
+		root, err := goRoot()
+		if err != nil {
+			return nil, err
+		}
+		path, wanted = filepath.Join(root, "src"), isLibrarySource
+	}
+	text, err := readText(path, wanted)
+	if err != nil {
+		return nil, fmt.Errorf("reading the text to train on: %w", err)
+	}
+	if len(text) <= contextSize {
+		return nil, fmt.Errorf("%s has %d bytes of text, and training needs more than %d", path, len(text), contextSize)
+	}
+	return aten.Unfold(torch.FromSlice(text), 0, contextSize+1, contextSize), nil
+}
+
+func goRoot() (string, error) {
+	if root := os.Getenv("GOROOT"); root != "" {
+		return root, nil
+	}
+	out, err := exec.Command("go", "env", "GOROOT").Output()
+	if err != nil {
+		return "", fmt.Errorf("finding Go's standard library: %w: give a text file with --data", err)
+	}
+	return strings.TrimSpace(string(out)), nil
+}
+
+func isLibrarySource(entry fs.DirEntry) bool {
+	if entry.IsDir() {
+		return !slices.Contains([]string{"cmd", "vendor", "testdata", "syscall"}, entry.Name())
+	}
+	return strings.HasSuffix(entry.Name(), ".go") && !strings.HasSuffix(entry.Name(), "_test.go")
+}
+
+// readText returns a file as it is, or joins a folder's files in the order of their names. In a
+// folder it passes over hidden, binary and generated files.
+func readText(path string, wanted func(fs.DirEntry) bool) (text []byte, err error) {
+	if info, err := os.Stat(path); err != nil || !info.IsDir() {
+		return os.ReadFile(path)
+	}
+	err = fs.WalkDir(os.DirFS(path), ".", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil || name == "." {
+			return err
+		}
+		skip := strings.HasPrefix(entry.Name(), ".") || !wanted(entry)
+		if skip && entry.IsDir() {
+			return fs.SkipDir
+		} else if skip || entry.IsDir() {
+			return nil
+		}
+		file, err := os.ReadFile(filepath.Join(path, name))
+		if head := file[:min(len(file), 1024)]; !bytes.Contains(head, []byte{0}) && !bytes.Contains(head, []byte("DO NOT EDIT")) {
+			text = append(text, file...)
+		}
+		return err
+	})
+	return text, err
+}

@@ -1,0 +1,97 @@
+// Package recipe holds the flags and the training loop that the mnist and gpt examples share. Copy
+// it rather than depend on it: like all the examples, it may change in any release.
+package recipe
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+
+	"github.com/gallop-ml/gallop"
+	"github.com/gallop-ml/gallop/amp"
+	"github.com/gallop-ml/gallop/data"
+	"github.com/gallop-ml/gallop/ddp"
+)
+
+// Flags are the settings on the command line.
+type Flags struct {
+	Data                                 string
+	Epochs, Steps, BatchSize, Accumulate int
+	LR                                   float64
+	Precision                            amp.Precision
+	Strategy                             string
+	SyncBatchNorm                        bool
+	Workers                              int
+	Seed                                 uint64
+	Checkpoint                           string
+	SaveEvery, Keep                      int
+	LogDir, Export                       string
+}
+
+// Main parses the command line into f, whose BatchSize, LR and Steps are the defaults, and runs train
+// on every rank. If that fails, it exits with 1.
+func (f *Flags) Main(dataHelp string, train func(context.Context, *gallop.Accelerator) error) {
+	flag.StringVar(&f.Data, "data", "", dataHelp)
+	flag.IntVar(&f.Epochs, "epochs", 1, "passes over the data")
+	flag.IntVar(&f.Steps, "steps", f.Steps, "stop when the run has made this many updates, whatever --epochs says")
+	flag.IntVar(&f.BatchSize, "batch-size", f.BatchSize, "samples in each rank's batch")
+	flag.IntVar(&f.Accumulate, "accumulate", 1, "batches in each update")
+	flag.Float64Var(&f.LR, "lr", f.LR, "learning rate")
+	flag.Var(&f.Precision, "precision", "fp32, bf16, fp16 or fp8")
+	flag.StringVar(&f.Strategy, "strategy", "ddp", "ddp or sharded")
+	flag.BoolVar(&f.SyncBatchNorm, "sync-batchnorm", true, "normalise with all ranks' statistics")
+	flag.IntVar(&f.Workers, "workers", 0, "goroutines that load batches ahead, on each rank")
+	flag.Uint64Var(&f.Seed, "seed", 42, "seed of the weights, dropout and the order of data")
+	flag.StringVar(&f.Checkpoint, "checkpoint", "", "folder or URL to resume from and to save to")
+	flag.IntVar(&f.SaveEvery, "save-every", 0, "updates between checkpoints")
+	flag.IntVar(&f.Keep, "keep", 3, "checkpoints to keep, or 0 for all")
+	flag.StringVar(&f.LogDir, "logdir", "", "folder for JSON Lines and TensorBoard metrics")
+	flag.StringVar(&f.Export, "export", "", "safetensors file for the trained weights")
+	flag.Parse()
+	given := map[string]bool{}
+	flag.Visit(func(f *flag.Flag) { given[f.Name] = true })
+	if given["epochs"] && !given["steps"] {
+		f.Steps = 0
+	} else if given["steps"] {
+		f.Epochs = 0
+	}
+
+	config, err := f.config()
+	if err == nil {
+		err = gallop.Run(context.Background(), config, train)
+	}
+	if err != nil && !errors.Is(err, gallop.ErrStopped) {
+		fmt.Fprintln(os.Stderr, "error:", err)
+		os.Exit(1)
+	}
+}
+
+func (f *Flags) config() (gallop.Config, error) {
+	config := gallop.Config{Precision: f.Precision, Seed: &f.Seed, LogDir: f.LogDir}
+	switch {
+	case flag.NArg() > 0:
+		return config, fmt.Errorf("unexpected argument %q: see --help", flag.Arg(0))
+	case f.BatchSize < 1 || f.Accumulate < 1:
+		return config, errors.New("--batch-size and --accumulate must be at least 1")
+	case min(f.Epochs, f.Steps, f.Workers, f.SaveEvery, f.Keep) < 0:
+		return config, errors.New("--epochs, --steps, --workers, --save-every and --keep cannot be negative")
+	case f.SaveEvery > 0 && f.Checkpoint == "":
+		return config, errors.New("--save-every needs --checkpoint")
+	}
+	switch settings := (ddp.Config{LocalBatchNorm: !f.SyncBatchNorm}); f.Strategy {
+	case "ddp":
+		config.Strategy = ddp.NewStrategy(settings)
+	case "sharded":
+		config.Strategy = ddp.NewShardedStrategy(settings)
+	default:
+		return config, fmt.Errorf("--strategy is %q: use ddp or sharded", f.Strategy)
+	}
+	return config, nil
+}
+
+// Loader returns the settings of the training loader.
+func (f *Flags) Loader() data.Config {
+	return data.Config{BatchSize: f.BatchSize, Shuffle: true, Workers: f.Workers}
+}

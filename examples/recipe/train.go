@@ -1,0 +1,119 @@
+package recipe
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"math"
+	"os"
+	"time"
+
+	"github.com/gallop-ml/gallop"
+	"github.com/gallop-ml/gallop/checkpoint"
+	"github.com/gallop-ml/gallop/data"
+	_ "github.com/gallop-ml/gallop/remote/s3" // lets --checkpoint and --export take s3:// URLs
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/nn"
+	"github.com/gallop-ml/gallop/torch/optim"
+	"github.com/gallop-ml/gallop/torch/weights"
+	"github.com/gallop-ml/gallop/track"
+)
+
+// Job is what to train.
+type Job[B any] struct {
+	Model     any
+	Optimizer optim.Optimizer
+	Schedule  optim.Schedule
+	Loader    *data.Loader[B]
+	Loss      func(B) *torch.Tensor
+	Options   []gallop.StepOption
+	// Finish runs on every rank after training, and may add to the summary.
+	Finish func(summary map[string]any) error
+}
+
+// Train resumes the job if it has a checkpoint, trains it, exports it, and prints a summary as JSON.
+func Train[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Job[B]) error {
+	scheduler := optim.NewScheduler(job.Optimizer, job.Schedule)
+	if err := acc.Prepare(ctx, job.Model, job.Optimizer, scheduler); err != nil {
+		return err
+	}
+	last := &struct{ Loss *torch.Tensor }{torch.FromScalar(float32(math.NaN()))}
+	var ckpt *gallop.Checkpoints
+	if f.Checkpoint != "" {
+		state := checkpoint.State{
+			"model": job.Model, "optimizer": job.Optimizer, "schedule": scheduler, "data": job.Loader,
+			"last": checkpoint.PerRank(last),
+		}
+		ckpt = acc.Checkpoints(f.Checkpoint, state, checkpoint.Every(f.SaveEvery), checkpoint.Keep(f.Keep))
+		if _, err := ckpt.Resume(ctx); err != nil {
+			return err
+		}
+	}
+	progress := track.NewProgress(os.Stderr, cmp.Or(f.Steps, f.Epochs*((job.Loader.Len()+f.Accumulate-1)/f.Accumulate)))
+	acc.Track(progress)
+	if err := acc.Barrier(ctx); err != nil {
+		return err
+	}
+
+	start := time.Now()
+	err := loop(ctx, acc, f, job, func(step gallop.StepResult) error {
+		last.Loss = step.Loss
+		acc.Log(step.Number, "loss", step.Loss, "grad_norm", step.GradNorm)
+		if ckpt == nil {
+			return nil
+		}
+		return ckpt.Tick(ctx)
+	})
+	summary := map[string]any{"steps": acc.Updates(), "train_seconds": time.Since(start).Seconds(), "loss": nil}
+	_ = progress.Close() // it cannot fail
+	if errors.Is(err, gallop.ErrStopped) {
+		summary["stopped"] = true
+	} else if err != nil {
+		return err
+	} else if err := finish(ctx, acc, f, job, ckpt, summary); err != nil {
+		return err
+	}
+
+	loss, err := acc.Mean(ctx, last.Loss.Item(), 1)
+	if err != nil || !acc.IsMain() {
+		return err
+	}
+	if !math.IsNaN(loss) && !math.IsInf(loss, 0) { // which JSON cannot hold
+		summary["loss"] = loss
+	}
+	return json.NewEncoder(os.Stdout).Encode(summary)
+}
+
+func loop[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Job[B], after func(gallop.StepResult) error) error {
+	for acc.Updates() < f.Steps || f.Steps == 0 && job.Loader.Epoch() < f.Epochs {
+		for window, err := range job.Loader.Windows(ctx, f.Accumulate) {
+			if err != nil {
+				return err
+			}
+			step, err := gallop.TrainStep(ctx, acc, job.Optimizer, window, job.Loss, job.Options...)
+			if err != nil {
+				return err
+			}
+			if err := after(step); err != nil || step.Number == f.Steps {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func finish[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Job[B], ckpt *gallop.Checkpoints, summary map[string]any) error {
+	if ckpt != nil {
+		if err := ckpt.Save(ctx); err != nil {
+			return err
+		}
+	}
+	if f.Export != "" && acc.IsMain() {
+		if err := weights.Save(ctx, f.Export, nn.StateDict(job.Model)); err != nil {
+			return err
+		}
+	}
+	nn.Eval(job.Model)
+	return job.Finish(summary)
+}
