@@ -185,7 +185,7 @@ func TestRanksDieWithTheLauncher(t *testing.T) {
 
 func TestJobControlReachesTheRanks(t *testing.T) {
 	l := startLauncher(t, "1m", `echo $$; exec sleep 600`)
-	all := append(l.pids, fmt.Sprint(l.Process.Pid))
+	all := []string{l.pids[0], l.pids[1], fmt.Sprint(l.Process.Pid)}
 	l.signalGroup(t, syscall.SIGTSTP)
 	for _, pid := range all {
 		awaitState(t, pid, suspended)

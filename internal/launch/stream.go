@@ -82,10 +82,10 @@ func (s *stream) write(chunk []byte) {
 		chunk = append([]byte{'\n'}, chunk...)
 	}
 	var lines []byte
-	if end := bytes.LastIndexByte(chunk, '\n') + 1; end > 0 {
-		lines, s.pending = append(s.pending, chunk[:end]...), bytes.Clone(chunk[end:])
-	} else {
-		s.pending = append(s.pending, chunk...)
+	s.pending = append(s.pending, chunk...)
+	if last := bytes.LastIndexByte(chunk, '\n'); last >= 0 {
+		end := len(s.pending) - len(chunk) + last + 1
+		lines, s.pending = s.pending[:end], s.pending[end:]
 	}
 	if s.live {
 		s.pending = lastDrawing(s.pending)
