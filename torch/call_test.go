@@ -61,7 +61,7 @@ func TestEveryKindOfResultMatchesPyTorch(t *testing.T) {
 	py := oracle.Run(t, "q = torch.quantize_per_tensor(x, 0.25, 3, torch.quint8)", oracle.Vars{"x": x})
 	last := x.Index(0).Contiguous(torch.ChannelsLast)
 	for python, got := range map[string]any{
-		"x.equal(x)":                       x.Equal(x),
+		"x.equal(x)":                       x.Equal(x.Clone()),
 		"q.q_zero_point()":                 aten.QZeroPoint(q),
 		"q.q_scale()":                      aten.QScale(q),
 		"x.argmax().item()":                aten.Item(x.ArgMax()),
