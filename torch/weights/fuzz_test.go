@@ -30,6 +30,7 @@ func init() {
 // checkAnyBytes requires a file to be refused as one of the three kinds, or to give usable tensors.
 func checkAnyBytes(t *testing.T, path string, data []byte) {
 	require.NoError(t, os.WriteFile(path, data, 0o600))
+	defer os.Remove(path) // some file systems sync a file that is overwritten
 	torch.Scope(func() {
 		value, err := weights.LoadValue(t.Context(), path)
 		require.Equal(t, err == nil, weights.Verify(t.Context(), path) == nil, "Verify disagrees with %v", err)
