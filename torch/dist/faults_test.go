@@ -117,6 +117,24 @@ func TestAStoppedRankIsWarnedOfAndThenNamed(t *testing.T) {
 	})
 }
 
+func TestTimeSpentSuspendedIsNotHeldAgainstOthers(t *testing.T) {
+	t.Parallel()
+	ranks.Run(t, 2, func(t *testing.T) {
+		const timeout = 5 * time.Second
+		g := join(t, dist.Config{Timeout: timeout})
+		pid, err := dist.BroadcastValue(t.Context(), g, os.Getpid(), 0)
+		require.NoError(t, err)
+		if g.Rank() == 1 { // rank 0 is in the barrier by now
+			time.Sleep(300 * time.Millisecond)
+			require.NoError(t, syscall.Kill(pid, syscall.SIGSTOP))
+			time.Sleep(timeout)
+			require.NoError(t, syscall.Kill(pid, syscall.SIGCONT))
+			time.Sleep(500 * time.Millisecond)
+		}
+		require.NoError(t, g.Barrier(t.Context()))
+	})
+}
+
 func TestARankThatSkipsACallIsNamed(t *testing.T) {
 	onEachTransport(t, func(t *testing.T, backend dist.Backend) {
 		ranks.Run(t, 3, func(t *testing.T) {

@@ -80,11 +80,14 @@ func (g *Group) Abort(cause error) {
 
 // Close leaves the group, without waiting for the other ranks, and releases what it holds. Calls
 // still in progress end with [ErrClosed], and ranks that go on to wait for this one get
-// [ErrRankLost]. Subgroups stay open. Closing again does nothing, and the error is always nil.
+// [ErrRankLost]. Subgroups stay open. Closing again, or closing nil, does nothing, and the
+// error is always nil.
 //
 // A group that is dropped without Close is closed when the garbage collector finds it.
 func (g *Group) Close() error {
-	g.m.close()
+	if g != nil {
+		g.m.close()
+	}
 	return nil
 }
 

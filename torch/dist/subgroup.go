@@ -59,9 +59,7 @@ func (g *Group) subgroup(ctx context.Context, ranks []int) (*Group, error) {
 	if exchanging {
 		// The store must outlast the joining, also when its rank is no member.
 		if err := g.Barrier(ctx); err != nil {
-			if sub != nil {
-				sub.Close()
-			}
+			sub.Close()
 			return nil, err
 		}
 	}

@@ -18,8 +18,9 @@ func (m *member) watch() {
 	ticker := time.NewTicker(min(max(m.config.Timeout/20, 10*time.Millisecond), 250*time.Millisecond))
 	defer ticker.Stop()
 	var last status
-	warnAt := m.config.firstWarning()
+	var warnAt, excused time.Duration
 	for {
+		idle := time.Now()
 		select {
 		case <-m.alive.Done():
 			return
@@ -27,28 +28,34 @@ func (m *member) watch() {
 		}
 		s := m.status()
 		if !s.continues(last) {
-			warnAt = m.config.firstWarning()
+			warnAt, excused = m.config.firstWarning(), 0
+		}
+		// Time that this process spent suspended, as a scheduler may do to a whole job, is not the
+		// other ranks' fault.
+		if gap := time.Since(idle); gap > 2*time.Second {
+			excused += min(gap, s.waited)
 		}
 		last = s
+		waited := s.waited - excused
 
 		// NCCL waits on the GPU, where no call shows it.
 		waiting := s.call != "" || m.config.usesNCCL()
 		d, deserted := m.departureBehind(s)
 		switch {
 		case s.fault != noFault:
-			m.explain()
+			_ = m.explain() // it tells the other ranks, though no caller here may be waiting
 		case deserted && waiting && time.Since(d.when) > departureGrace:
 			m.fail(m.loss(d.Status))
-		case s.waited >= m.config.Timeout:
+		case waited >= m.config.Timeout:
 			if why, blame := m.diagnose(s); m.status().continues(s) {
 				m.fail(&failure{ErrTimeout, fmt.Sprintf("%s timed out after %v on rank %d: %s (GALLOP_TIMEOUT sets the limit)",
 					s.call, m.config.Timeout, m.job.Rank, why), blame})
 			}
-		case s.waited >= warnAt:
-			warnAt = s.waited + max(s.waited, 5*time.Second)
+		case waited >= warnAt:
+			warnAt = waited + max(waited, 5*time.Second)
 			if why, _ := m.diagnose(s); m.status().continues(s) && m.alive.Err() == nil {
 				m.config.Logger.Warn(fmt.Sprintf("dist: rank %d has waited %v in %s: %s",
-					m.job.Rank, s.waited.Round(100*time.Millisecond), s.call, why), "timeout", m.config.Timeout)
+					m.job.Rank, waited.Round(100*time.Millisecond), s.call, why), "timeout", m.config.Timeout)
 			}
 		}
 	}
