@@ -1,0 +1,55 @@
+package examples
+
+import (
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+// gpt trains on ten rows of text, so that a few steps cross the end of an epoch.
+func gpt(t *testing.T, ranks int, dir string, args ...string) *job {
+	text := filepath.Join(dir, "text.txt")
+	require.NoError(t, os.WriteFile(text, read(t, "gpt/model.go")[:10*128+1], 0o644))
+	return launch(t, ranks, "gpt", append([]string{"--data", text, "--batch-size", "1", "--sample", "0"}, args...)...)
+}
+
+func TestGPTLearnsGoAndWritesSome(t *testing.T) {
+	logs := t.TempDir()
+	j := launch(t, 2, "gpt", "--steps", "30", "--batch-size", "2", "--sample", "20", "--logdir", logs)
+	s := j.finish(t)
+	var first struct{ Loss float64 }
+	lines := strings.Split(strings.TrimSpace(string(read(t, filepath.Join(logs, "metrics.jsonl")))), "\n")
+	require.NoError(t, json.Unmarshal([]byte(lines[0]), &first))
+	require.Len(t, lines, 30)
+	require.Less(t, s.Loss, first.Loss-1.5)
+	require.Contains(t, j.stderr.String(), "step 30/30")
+	require.Regexp(t, `^func \((?s:.{10,})\n\{`, j.stdout.String())
+
+	require.Contains(t, launch(t, 0, "gpt", "--data", filepath.Join(logs, "none")).fails(t), "none: no such file")
+	require.Contains(t, launch(t, 0, "gpt", "--data", t.TempDir()).fails(t), "has 0 bytes of text")
+}
+
+func TestGPTResumedAtEveryStepExportsTheSameBytes(t *testing.T) {
+	const steps = 4
+	for _, c := range []struct {
+		ranks                        int
+		backend, precision, strategy string
+	}{{2, "auto", "fp16", "ddp"}, {2, "gloo", "bf16", "sharded"}, {3, "auto", "bf16", "ddp"}, {3, "gloo", "bf16", "ddp"}} {
+		dir := t.TempDir()
+		want, got := filepath.Join(dir, "want.safetensors"), filepath.Join(dir, "got.safetensors")
+		run := func(steps int, args ...string) summary {
+			args = append(args, "--steps", strconv.Itoa(steps), "--accumulate", "2", "--precision", c.precision, "--strategy", c.strategy)
+			return gpt(t, c.ranks, dir, args...).with("GALLOP_BACKEND=" + c.backend).finish(t)
+		}
+		run(steps, "--export", want)
+		for step := 1; step <= steps; step++ {
+			require.Equal(t, step, run(step, "--checkpoint", filepath.Join(dir, "run"), "--export", got).Steps)
+		}
+		requireSameFile(t, want, got)
+	}
+}
