@@ -8,7 +8,7 @@ import (
 	"github.com/gallop-ml/gallop/torch/dist"
 )
 
-// EachGPU, as [Config.Ranks], starts one rank for each GPU, or runs alone where there is none.
+// EachGPU is the [Config.Ranks] that starts one rank for each GPU, or runs alone where there is none.
 const EachGPU = -1
 
 const defaultSeed = 42

@@ -82,7 +82,7 @@ func TestTheMLPEqualsPyTorchsBitForBit(t *testing.T) {
 	}
 }
 
-// Over more steps, a ReLU that rounds to the other side of zero sends two runs apart.
+// Over a whole epoch, differences in rounding grow until only the metrics can be compared.
 func TestAccumulationTracksTheLargerBatch(t *testing.T) {
 	dir := t.TempDir()
 	whole, parts := filepath.Join(dir, "whole.safetensors"), filepath.Join(dir, "parts.safetensors")
