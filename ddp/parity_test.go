@@ -38,6 +38,7 @@ var parityCases = []parityCase{
 	{Name: "local buffers", Window: 1, Config: ddp.Config{LocalBuffers: true}},
 	{Name: "unused", Window: 2, Spare: true, Config: ddp.Config{FindUnused: true, BucketBytes: 256}},
 	{Name: "static", Window: 1, Spare: true, Config: ddp.Config{StaticGraph: true}},
+	{Name: "sparse", Window: 2, Sparse: true},
 	{Name: "fp16", Window: 2, Config: ddp.Config{Compression: ddp.CompressFloat16}},
 	{Name: "fp16 copied", Window: 1, Config: ddp.Config{Compression: ddp.CompressFloat16, CopyGradients: true}},
 }

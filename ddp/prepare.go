@@ -6,13 +6,13 @@ import (
 	"slices"
 
 	"github.com/gallop-ml/gallop/internal/distbridge"
+	"github.com/gallop-ml/gallop/internal/hook"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 )
 
 var (
-	identities       = native.NewFunc("ddp.identities")
 	replicate        = native.NewFunc("ddp.replicate")
 	pytorchVerify    = native.NewFunc("ddp.pytorch_verify")
 	pytorchBroadcast = native.NewFunc("ddp.pytorch_broadcast")
@@ -23,7 +23,7 @@ type prepared struct {
 	model  any
 	name   string // for errors
 	params []torch.NamedTensor
-	places map[int]int // in params, by identity
+	places map[uintptr]int // in params, by identity
 
 	sharesBuffers bool
 	agreed        map[*torch.Tensor]bool // buffers that SyncBatchNorm keeps equal
@@ -38,7 +38,7 @@ func (p *prepared) divergingBuffers() []*torch.Tensor {
 // prepare makes every rank's model equal to rank 0's. It returns nil if there is no more to do,
 // because the group has one rank or the model was prepared before.
 func (e *engine) prepare(ctx context.Context, model any, strategy string) (*prepared, error) {
-	p := &prepared{model: model, name: fmt.Sprintf("model %d (%T)", len(e.models)+1, model), places: map[int]int{}}
+	p := &prepared{model: model, name: fmt.Sprintf("model %d (%T)", len(e.models)+1, model), places: map[uintptr]int{}}
 	var buffers []torch.NamedTensor
 	var facts []fact
 	var known bool
@@ -74,9 +74,6 @@ func (e *engine) prepare(ctx context.Context, model any, strategy string) (*prep
 			native.Fail("%s has no parameter to train", p.name)
 		}
 		pytorchVerify.Call(group, trainable)
-		if e.config.LocalBuffers {
-			all = all[:len(p.params)] // as with broadcast_buffers=False
-		}
 		pytorchBroadcast.Call(group, all)
 	})
 	if err != nil {
@@ -90,13 +87,12 @@ func (e *engine) prepare(ctx context.Context, model any, strategy string) (*prep
 	return p, nil
 }
 
-// adoptParameters takes each tensor once, however many handles it has.
+func identity(t *torch.Tensor) uintptr { return (*native.Tensor)(t).Identity() }
+
+// adoptParameters leaves out the frozen ones that an earlier model has.
 func (e *engine) adoptParameters(p *prepared, params []torch.NamedTensor) {
-	for i, id := range identities.Call(tensorsOf(params)).Ints(0) {
-		param := params[i]
-		if _, seen := p.places[id]; seen {
-			continue
-		}
+	for _, param := range params {
+		id := identity(param.Tensor)
 		if param.Tensor.Layout() != torch.Strided {
 			native.Fail("parameter %q is sparse; only its gradient may be", param.Name)
 		}
@@ -113,7 +109,7 @@ func (e *engine) adoptParameters(p *prepared, params []torch.NamedTensor) {
 }
 
 // holderOf returns the model that has the parameter with this identity, if any, and its place there.
-func (e *engine) holderOf(id int) (*prepared, int) {
+func (e *engine) holderOf(id uintptr) (*prepared, int) {
 	for _, model := range e.models {
 		if at, ok := model.places[id]; ok {
 			return model, at
@@ -136,6 +132,11 @@ func (e *engine) prepareReplica(ctx context.Context, model any) error {
 // sparse says, for each parameter, whether its layer gives it sparse gradients.
 func (p *prepared) sparse() []bool {
 	sparse := make([]bool, len(p.params))
+	for _, module := range nn.Modules(p.model) {
+		if at, ok := p.places[identity(hook.SparseWeight(module))]; ok {
+			sparse[at] = true
+		}
+	}
 	return sparse
 }
 

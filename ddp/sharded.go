@@ -42,7 +42,7 @@ type shardedOptimizer struct {
 // part is this rank's part of one parameter.
 type part struct {
 	torch.NamedTensor // the whole, under the optimizer's name for it
-	identity          int
+	identity          uintptr
 	group             int
 	share             *torch.Tensor // nil if other ranks have all of it
 	cut               bool          // the share is a row of the elements from first on, not the whole
@@ -100,7 +100,7 @@ func (s *ShardedStrategy) survey(o *shardedOptimizer) []fact {
 	if len(o.groups) == 0 || !slices.Equal(o.groups, o.Groups()) {
 		native.Fail("%T cannot be sharded: its Groups must return the same live groups each time", o.Optimizer)
 	}
-	taken, names := map[int]bool{}, map[string]bool{}
+	taken, names := map[uintptr]bool{}, map[string]bool{}
 	for _, other := range s.optimizers {
 		for _, p := range other.parts {
 			taken[p.identity] = true
@@ -109,8 +109,8 @@ func (s *ShardedStrategy) survey(o *shardedOptimizer) []fact {
 	facts := []fact{{"the optimizer", fmt.Sprintf("%T, elementwise: %t", o.Optimizer, o.elementwise)}}
 	for g, group := range o.groups {
 		facts = append(facts, factsOf("parameter", group.Params)...)
-		for i, id := range identities.Call(tensorsOf(group.Params)).Ints(0) {
-			param := group.Params[i]
+		for _, param := range group.Params {
+			id := identity(param.Tensor)
 			model, at := s.engine.holderOf(id)
 			switch {
 			case model == nil:

@@ -149,14 +149,6 @@ const Definitions kDefinitions{[] {
   define("ddp.broadcast", [](const std::shared_ptr<dist::Group>& group, const Tensors& tensors) {
     broadcast(*group->communicator, tensors);
   });
-  // Equal for handles to one tensor.
-  define("ddp.identities", [](const Tensors& tensors) {
-    std::vector<uintptr_t> addresses;
-    for (const at::Tensor& t : tensors) {
-      addresses.push_back(reinterpret_cast<uintptr_t>(t.unsafeGetTensorImpl()));
-    }
-    return addresses;
-  });
 }};
 
 }  // namespace

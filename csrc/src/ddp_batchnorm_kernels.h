@@ -9,12 +9,19 @@
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 namespace gallop::ddp {
 
-// Loops of this fixed length become vector instructions.
-constexpr int kLanes = 8;
+// At -O2, a loop becomes vector instructions if its length is a multiple of this, and its pointers
+// are restricted arguments. AVX2 without FMA gives the same bits as SSE2.
+constexpr int kLanes = 16;
+#if defined(__x86_64__) && !defined(__clang__)
+#define GALLOP_VECTORIZED [[gnu::target_clones("avx2", "default")]]
+#else
+#define GALLOP_VECTORIZED [[gnu::noinline]]
+#endif
 
 // A dense tensor's memory as [outer, channels, inner]. With channels last, inner is 1.
 struct Extent {
@@ -46,45 +53,33 @@ double widen(T value) {
   return static_cast<at::opmath_type<T>>(value);
 }
 
-// Adds up x - shift and its square for one channel of a contiguous tensor.
+// Adds each x - shift, and its square, to a sum of its own.
 template <class T>
-void sumChannel(const T* x, Extent e, double shift, double& sum, double& square) {
-  double sums[kLanes] = {}, squares[kLanes] = {};
-  for (int64_t n = 0; n < e.outer; ++n, x += e.channels * e.inner) {
-    int64_t i = 0;
-    for (; i + kLanes <= e.inner; i += kLanes) {
-#pragma GCC unroll 8
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const double d = widen(x[i + lane]) - shift;
-        sums[lane] += d;
-        squares[lane] += d * d;
-      }
-    }
-    for (; i < e.inner; ++i) {
-      const double d = widen(x[i]) - shift;
-      sum += d;
-      square += d * d;
-    }
-  }
-  for (int lane = 0; lane < kLanes; ++lane) {
-    sum += sums[lane];
-    square += squares[lane];
-  }
+GALLOP_VECTORIZED void sumRow(const T* __restrict x, int64_t count, const double* __restrict shifts,
+                              double* __restrict sums, double* __restrict squares) {
+  const int64_t whole = count / kLanes * kLanes;
+  const auto add = [&](int64_t i) {
+    const double d = widen(x[i]) - shifts[i];
+    sums[i] += d;
+    squares[i] += d * d;
+  };
+  for (int64_t i = 0; i < whole; ++i) add(i);
+  for (int64_t i = whole; i < count; ++i) add(i);
 }
 
-// The same for every channel of one row.
+// The two sums over one channel of a contiguous tensor.
 template <class T>
-[[gnu::noinline]] void sumRow(const T* __restrict x, int64_t channels,
-                              const double* __restrict shifts, double* __restrict sums,
-                              double* __restrict squares) {
-  const int64_t whole = channels / kLanes * kLanes;
-  const auto add = [&](int64_t c) {
-    const double d = widen(x[c]) - shifts[c];
-    sums[c] += d;
-    squares[c] += d * d;
-  };
-  for (int64_t c = 0; c < whole; ++c) add(c);
-  for (int64_t c = whole; c < channels; ++c) add(c);
+void sumChannel(const T* x, Extent e, double shift, double& sum, double& square) {
+  constexpr int64_t kWidth = 8 * kLanes;
+  double shifts[kWidth], sums[kWidth] = {}, squares[kWidth] = {};
+  std::ranges::fill(shifts, shift);
+  for (int64_t n = 0; n < e.outer; ++n, x += e.channels * e.inner) {
+    for (int64_t i = 0; i < e.inner; i += kWidth) {
+      sumRow(x + i, std::min(kWidth, e.inner - i), shifts, sums, squares);
+    }
+  }
+  sum = std::accumulate(sums, sums + kWidth, 0.0);
+  square = std::accumulate(squares, squares + kWidth, 0.0);
 }
 
 // Writes each channel's mean, then its sum of squared deviations, in one pass. The sums are in
@@ -121,7 +116,7 @@ void moments(const at::Tensor& input, double* means, double* deviations) {
 
 // dx = a dy + b (x - mean) + c for one row. With kEach, each element is a channel of its own.
 template <bool kEach, class T, class Math = at::opmath_type<T>>
-[[gnu::noinline]] void gradientRow(T* __restrict dx, const T* __restrict dy, const T* __restrict x,
+GALLOP_VECTORIZED void gradientRow(T* __restrict dx, const T* __restrict dy, const T* __restrict x,
                                    int64_t count, const Math* __restrict terms, int64_t channels) {
   const int64_t whole = count / kLanes * kLanes;
   const auto write = [&](int64_t i) {

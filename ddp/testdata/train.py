@@ -47,7 +47,7 @@ def train(case, rank):
         bucket_cap_mb=config["BucketBytes"] / 2**20 or None,
         find_unused_parameters=config["FindUnused"],
         static_graph=config["StaticGraph"],
-        broadcast_buffers=not config["LocalBuffers"],
+        forward_sync_buffers=not config["LocalBuffers"],
     )
     if config["Compression"]:
         hook = getattr(default_hooks, config["Compression"] + "_compress_hook")
