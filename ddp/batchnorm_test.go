@@ -11,6 +11,7 @@ import (
 	"github.com/gallop-ml/gallop/ddp"
 	"github.com/gallop-ml/gallop/internal/testing/oracle"
 	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/aten"
 	"github.com/gallop-ml/gallop/torch/dist"
 	"github.com/gallop-ml/gallop/torch/nn"
 )
@@ -54,6 +55,13 @@ func TestSyncBatchNorm(t *testing.T) {
 		}},
 		{"a rank has no batch", func(r *rank) { unequalWindows(r, 0) }},
 		{"a rank has a shorter window", func(r *rank) { unequalWindows(r, 1) }},
+		{"a gradient of zeros that has no memory", func(r *rank) {
+			layer, x := nn.NewBatchNorm(4), batch(r.Rank()).SetRequiresGrad(true)
+			r.start(ddp.Config{})
+			r.prepare(layer)
+			r.backward(aten.Sgn(layer.Forward(x)).Sum())
+			require.Zero(r, x.Grad().Abs().Sum().Item())
+		}},
 		{"bad input", badBatchNormInput},
 		{"a cancelled run ends the wait in Forward", func(r *rank) {
 			model := newNormalised()
@@ -90,10 +98,11 @@ func compareBatchNorm(r *rank, x *torch.Tensor, first int, tolerance float64, op
 		}
 		return b
 	})
-	nn.To(alone, torch.Float64)
+	nn.To(layer, x.Device())
+	nn.To(alone, x.Device(), torch.Float64)
 	r.start(ddp.Config{})
 	require.NoError(r, r.strategy.PrepareModel(r.Context(), layer))
-	seed := torch.Randn(x.Shape()).To(x.DType())
+	seed := torch.Randn(x.Shape()).To(x.Device(), x.DType())
 
 	whole := x.To(torch.Float64).Clone().SetRequiresGrad(true)
 	want := alone.Forward(whole)

@@ -93,7 +93,7 @@ type odd struct {
 }
 
 func newOdd() *odd {
-	p := func(t *torch.Tensor) *torch.Tensor { return nn.NewParameter(t) }
+	p := nn.NewParameter
 	m := &odd{
 		Scalar: p(torch.Randn(nil)), Empty: p(torch.Zeros([]int{0, 3})), Transposed: p(torch.Randn([]int{5, 2}).T()),
 		Double: p(torch.Randn([]int{7}, torch.Float64)), Narrow: p(torch.Randn([]int{5}, torch.BFloat16)),

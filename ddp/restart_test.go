@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strconv"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -42,7 +43,10 @@ func eachRestartJob(t *testing.T, f func(j *restartJob)) {
 				f(j)
 			})
 		}
-		require.NoError(t, g.Barrier(t.Context()))
+		// A port of its own keeps the next group from finding this one's store.
+		ports, err := dist.AllGatherValues(t.Context(), g, ranks.FreePort(t))
+		require.NoError(t, err)
+		t.Setenv("MASTER_PORT", strconv.Itoa(ports[0]))
 		g.Close()
 	}
 }

@@ -234,8 +234,11 @@ func (s *ShardedStrategy) Backward(ctx context.Context, loss *torch.Tensor, sync
 	})
 }
 
-// ShardsGradients reports true: a gradient's norm, or whether it is finite, takes all ranks to tell.
-func (s *ShardedStrategy) ShardsGradients() bool { return true }
+// ShardsGradients reports whether it takes other ranks to tell the gradient's norm, or whether it is
+// finite. That is so in any group of several.
+func (s *ShardedStrategy) ShardsGradients() bool {
+	return s.engine.group == nil || s.engine.group.Size() > 1
+}
 
 // Step calls update, which steps opt or decides not to, and then gives every rank the shares that
 // the others hold. Every rank must call it.

@@ -27,6 +27,7 @@ func TestStrategies(t *testing.T) {
 		{"a GAN", func(r *rank) { gan(r, false) }},
 		{"a GAN that freezes its critic", func(r *rank) { gan(r, true) }},
 		{"a model that only an earlier pass reached", earlierModel},
+		{"a model that one rank skips", skippedModel},
 		{"a thawed layer", thawed},
 		{"activation checkpointing", checkpointed},
 		{"compression", compression},
@@ -228,6 +229,20 @@ func earlierModel(r *rank) {
 	r.step(optB)
 	r.stepAlone(aloneOptA, r.lossesOf(aloneA, 0)...)
 	r.stepAlone(aloneOptB, r.lossesOf(aloneB, 1)...)
+	r.matches(aloneA, aloneOptA, a, optA)
+	r.matches(aloneB, aloneOptB, b, optB)
+}
+
+func skippedModel(r *rank) {
+	a, aloneA := twins(newMLP)
+	b, aloneB := twins(newMLP)
+	r.start(ddp.Config{FindUnused: true})
+	optA, optB, aloneOptA, aloneOptB := r.prepare(a), r.prepare(b), newAdamW(aloneA), newAdamW(aloneB)
+	r.backward(lossOf([]nn.Layer{a, b}[r.Rank()]))
+	r.step(optA)
+	r.step(optB)
+	r.stepAlone(aloneOptA, lossOf(aloneA))
+	r.stepAlone(aloneOptB, lossOf(aloneB))
 	r.matches(aloneA, aloneOptA, a, optA)
 	r.matches(aloneB, aloneOptB, b, optB)
 }

@@ -30,6 +30,12 @@ Optional inMath(const Optional& t, const Tensor& input) {
   return t && t->defined() ? Optional(t->to(at::toOpMathType(input.scalar_type()))) : std::nullopt;
 }
 
+// The kernels read memory directly, so it must hold the values: some tensors are zero or negated by
+// a flag alone.
+Tensor dense(const Tensor& t, at::MemoryFormat format) {
+  return t._is_zerotensor() || t.is_neg() ? t.clone(format) : t.contiguous(format);
+}
+
 struct Layer : torch::CustomClassHolder {
   std::shared_ptr<dist::Group> group;
   Optional running_mean, running_var;
@@ -158,10 +164,10 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
     const variable_list saved = context->get_saved_variables();
     const auto layer =
         c10::static_intrusive_pointer_cast<Layer>(context->saved_data["layer"].toCapsule());
-    const Tensor x = saved[0].contiguous(saved[0].suggest_memory_format());
+    const Tensor x = dense(saved[0], saved[0].suggest_memory_format());
     const Optional weight = saved[1].defined() ? Optional(saved[1]) : std::nullopt;
     variable_list out = (x.is_cpu() ? backwardOnCpu : backwardOnCuda)(
-        *layer->group->communicator, grads[0].contiguous(x.suggest_memory_format()), x, weight,
+        *layer->group->communicator, dense(grads[0], x.suggest_memory_format()), x, weight,
         {Tensor(), saved[2], saved[3], saved[4]}, context->saved_data["wants_input"].toBool());
     return {out[0], weight ? out[1] : Tensor(),
             context->saved_data["has_bias"].toBool() ? out[2] : Tensor(), Tensor()};
@@ -194,8 +200,7 @@ const Definitions kDefinitions{[] {
     if (running_var) layer->running_var = running_var->variable_data();
     layer->momentum = momentum;
     layer->eps = eps;
-    return SyncBatchNorm::apply(x.contiguous(x.suggest_memory_format()).resolve_neg(), weight, bias,
-                                layer);
+    return SyncBatchNorm::apply(dense(x, x.suggest_memory_format()), weight, bias, layer);
   });
 }};
 

@@ -9,11 +9,12 @@ import os
 import socket
 import sys
 
-import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
-from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+import torch
+from torch import nn
 
 
 class Net(nn.Module):
