@@ -53,7 +53,7 @@ func (j *job) runAttempt(restarts int) error {
 		j.guardian.watch(a.ranks)
 		go r.wait(func(status syscall.WaitStatus) { a.post(func() { a.onStatus(r, status) }) })
 		go func() {
-			r.relays.Wait()
+			r.relay()
 			a.post(func() { r.drained = true; a.retire(r) })
 		}()
 	}

@@ -16,7 +16,6 @@ type rank struct {
 	number         int // in the whole job
 	pid            int // also the id of its process group
 	stdout, stderr *stream
-	relays         sync.WaitGroup
 	log            *os.File
 	tail           tail // of stderr; read it only once drained
 
@@ -31,6 +30,8 @@ func (j *job) startRank(local int, env []string) (_ *rank, err error) {
 	defer func() {
 		if err != nil {
 			r.closeLog()
+			r.stdout.close()
+			r.stderr.close()
 		}
 	}()
 	if j.LogDir != "" {
@@ -45,11 +46,11 @@ func (j *job) startRank(local int, env []string) (_ *rank, err error) {
 	}
 
 	var stdout, stderr *os.File
-	if r.stdout, stdout, err = j.relay(r, local, j.console.stdout, nil); err != nil {
+	if r.stdout, stdout, err = j.openStream(r, local, j.console.stdout, nil); err != nil {
 		return nil, err
 	}
 	defer stdout.Close()
-	if r.stderr, stderr, err = j.relay(r, local, j.console.stderr, &r.tail); err != nil {
+	if r.stderr, stderr, err = j.openStream(r, local, j.console.stderr, &r.tail); err != nil {
 		return nil, err
 	}
 	defer stderr.Close()
@@ -62,8 +63,8 @@ func (j *job) startRank(local int, env []string) (_ *rank, err error) {
 	return r, nil
 }
 
-// relay starts copying one of r's outputs to the console, and returns the end that r writes to.
-func (j *job) relay(r *rank, local int, to *output, tail *tail) (*stream, *os.File, error) {
+// openStream connects one of r's outputs to the console, and returns the end that r writes to.
+func (j *job) openStream(r *rank, local int, to *output, tail *tail) (*stream, *os.File, error) {
 	s := &stream{console: j.console, log: r.log, tail: tail}
 	if local == 0 || j.LogDir == "" {
 		s.to = to
@@ -74,11 +75,15 @@ func (j *job) relay(r *rank, local int, to *output, tail *tail) (*stream, *os.Fi
 	// Only one rank can own the terminal's unfinished last line, and with it a progress bar.
 	s.live = local == 0 && !j.Prefix && to.terminal != nil
 	w, err := s.open()
-	if err != nil {
-		return nil, nil, err
-	}
-	r.relays.Go(s.copy)
-	return s, w, nil
+	return s, w, err
+}
+
+// relay passes the rank's output on, and returns when it has ended.
+func (r *rank) relay() {
+	var both sync.WaitGroup
+	both.Go(r.stdout.copy)
+	both.Go(r.stderr.copy)
+	both.Wait()
 }
 
 func (r *rank) String() string { return fmt.Sprintf("rank %d (pid %d)", r.number, r.pid) }

@@ -44,6 +44,12 @@ func (s *stream) open() (w *os.File, err error) {
 	return w, err
 }
 
+func (s *stream) close() {
+	if s != nil && s.source != nil {
+		s.source.Close()
+	}
+}
+
 func (s *stream) resize() {
 	if s.live {
 		copyWindowSize(s.to.terminal, s.source)
@@ -58,7 +64,7 @@ func (s *stream) abandon() {
 
 // copy relays the stream until it ends.
 func (s *stream) copy() {
-	defer s.source.Close()
+	defer s.close()
 	buffer := make([]byte, 64<<10)
 	for reads := 0; reads < abandonedReads; {
 		last := s.abandoned.Load()
@@ -67,7 +73,9 @@ func (s *stream) copy() {
 			s.abandon() // a slow console must not use up the deadline
 		}
 		n, err := s.source.Read(buffer)
-		s.write(buffer[:n])
+		if n > 0 {
+			s.write(buffer[:n])
+		}
 		if err != nil && (last || !errors.Is(err, os.ErrDeadlineExceeded)) {
 			break
 		}
