@@ -9,12 +9,11 @@ import os
 import socket
 import sys
 
+import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
-
-import torch
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 
 class Net(nn.Module):
@@ -48,8 +47,10 @@ def train(case, rank):
         bucket_cap_mb=config["BucketBytes"] / 2**20 or None,
         find_unused_parameters=config["FindUnused"],
         static_graph=config["StaticGraph"],
-        forward_sync_buffers=not config["LocalBuffers"],
     )
+    if config["LocalBuffers"]:
+        renamed = hasattr(model, "forward_sync_buffers")  # not in PyTorch 2.10 and 2.11
+        setattr(model, "forward_sync_buffers" if renamed else "broadcast_buffers", False)
     if config["Compression"]:
         hook = getattr(default_hooks, config["Compression"] + "_compress_hook")
         model.register_comm_hook(None, hook)
