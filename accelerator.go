@@ -1,6 +1,7 @@
 package gallop
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -72,10 +73,7 @@ func (a *Accelerator) start(ctx context.Context, config Config) error {
 	if a.launched = job.Launcher != ""; config.Ranks > 1 && !a.launched {
 		return fmt.Errorf("Config.Ranks is %d, but only Run can start ranks: use it, or `gallop launch`", config.Ranks)
 	}
-	if config.LogHandler == nil {
-		config.LogHandler = slog.Default().Handler()
-	}
-	a.logger = track.NewLogger(config.LogHandler, job.Rank, job.Size)
+	a.logger = track.NewLogger(cmp.Or(config.Logger, slog.Default()).Handler(), job.Rank, job.WorldSize)
 	if config.Device != nil {
 		a.device = *config.Device
 	} else if a.device, err = cuda.Choose(job.LocalRank); err != nil {
@@ -84,7 +82,7 @@ func (a *Accelerator) start(ctx context.Context, config Config) error {
 	if err := amp.CheckSupport(a.device, a.precision); err != nil {
 		return err
 	}
-	if err := a.chooseStrategy(config.Strategy, job.Size); err != nil {
+	if err := a.chooseStrategy(config.Strategy, job.WorldSize); err != nil {
 		return err
 	}
 

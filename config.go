@@ -41,6 +41,6 @@ type Config struct {
 
 	// LogDir, if set, is the folder where [Accelerator.Log] writes JSON Lines and TensorBoard files.
 	LogDir string
-	// LogHandler receives messages and warnings. nil means that of [slog.Default].
-	LogHandler slog.Handler
+	// Logger receives messages and warnings. nil means [slog.Default].
+	Logger *slog.Logger
 }

@@ -103,9 +103,16 @@ func (a *Accelerator) place(model any) error {
 	} else if err := s.PlaceModel(model, a.device); err != nil {
 		return err
 	}
-	if a.precision == amp.Float8 {
-		return amp.ConvertToFloat8(model)
+	if a.precision != amp.Float8 {
+		return nil
 	}
+	for _, module := range nn.Modules(model) {
+		if _, ok := module.(*nn.Linear); ok {
+			return amp.ConvertToFloat8(model)
+		}
+	}
+	// Not an error: it may be one part of a larger whole, and its layers are bf16 in any model.
+	a.logger.Warn("only Linear layers run in fp8, and this model has none: it computes in bf16", "model", fmt.Sprintf("%T", model))
 	return nil
 }
 

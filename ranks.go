@@ -129,9 +129,9 @@ func (a *Accelerator) MainFirst(ctx context.Context, f func() error) error {
 	return nil
 }
 
-// Split returns this rank's stretch of items. The stretches follow one another in rank order, cover
+// Share returns this rank's stretch of items. The stretches follow one another in rank order, cover
 // each item once, and differ in length by at most one.
-func Split[S ~[]E, E any](a *Accelerator, items S) S {
+func Share[S ~[]E, E any](a *Accelerator, items S) S {
 	size, extra := len(items)/a.WorldSize(), len(items)%a.WorldSize()
 	start := func(rank int) int { return rank*size + min(rank, extra) }
 	return slices.Clip(items[start(a.Rank()):start(a.Rank()+1)])

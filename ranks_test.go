@@ -50,8 +50,8 @@ func TestWorkAmongRanks(t *testing.T) {
 		require.NoError(t, acc.AllReduce(ctx, x))
 		require.Equal(t, 1.0, x.Item())
 
-		require.Equal(t, []string{"abc", "de", "fg"}[rank], string(gallop.Split(acc, []byte("abcdefg"))))
-		require.Equal(t, []string{"a", "", ""}[rank], string(gallop.Split(acc, []byte("a"))))
+		require.Equal(t, []string{"abc", "de", "fg"}[rank], string(gallop.Share(acc, []byte("abcdefg"))))
+		require.Equal(t, []string{"a", "", ""}[rank], string(gallop.Share(acc, []byte("a"))))
 		require.Equal(t, []int{7, 0, 0}[rank], must(gallop.OnMain(acc, func() (int, error) { return 7, nil }))(t))
 
 		cache := filepath.Join(dir, must(dist.BroadcastValue(ctx, acc.Group(), filepath.Base(t.TempDir()), 0))(t))

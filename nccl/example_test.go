@@ -19,7 +19,7 @@ func Example() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	config := nccl.Configure(dist.Config{Device: device}, nccl.Options{HighPriority: true})
+	config := nccl.Configure(dist.Config{Device: device}, nccl.Config{HighPriority: true})
 	g, err := dist.Init(context.Background(), config) // on NCCL if the device is a GPU
 	if err != nil {
 		log.Fatal(err)

@@ -32,9 +32,9 @@ func Available() bool {
 	return err == nil && cuda.DeviceCount() > 0
 }
 
-// Options tunes a group's communicator. Zero values leave the choice to NCCL, which also reads its
+// Config tunes a group's communicator. Zero values leave the choice to NCCL, which also reads its
 // own NCCL_* variables.
-type Options struct {
+type Config struct {
 	// HighPriority runs collectives on a stream that the GPU prefers to computation.
 	HighPriority bool
 	// MinCTAs and MaxCTAs bound the thread blocks that one collective takes from computation.
@@ -43,9 +43,9 @@ type Options struct {
 	Network string
 }
 
-// Configure returns config with these options, which apply if the group uses NCCL. Its subgroups
+// Configure returns a group's settings with these added, which apply if it uses NCCL. Its subgroups
 // inherit them.
-func Configure(config dist.Config, options Options) dist.Config {
-	distbridge.SetNCCL(&config, distbridge.NCCL(options))
-	return config
+func Configure(group dist.Config, config Config) dist.Config {
+	distbridge.SetNCCL(&group, distbridge.NCCL(config))
+	return group
 }

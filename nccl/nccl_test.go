@@ -33,7 +33,7 @@ func TestAskingForWhatIsMissingIsAnError(t *testing.T) {
 }
 
 func TestImpossibleOptionsAreRefused(t *testing.T) {
-	for _, options := range []nccl.Options{{MinCTAs: -1}, {MaxCTAs: -1}, {MinCTAs: 8, MaxCTAs: 4}} {
+	for _, options := range []nccl.Config{{MinCTAs: -1}, {MaxCTAs: -1}, {MinCTAs: 8, MaxCTAs: 4}} {
 		_, err := dist.Init(t.Context(), nccl.Configure(dist.Config{}, options))
 		assert.ErrorContains(t, err, "MinCTAs", options)
 	}
@@ -46,7 +46,7 @@ func TestGPUOptionsAndAbort(t *testing.T) {
 	}
 	ranks.Run(t, 2, func(t *testing.T) {
 		device := torch.CUDA(ranks.Rank())
-		options := nccl.Options{HighPriority: true, MinCTAs: 1, MaxCTAs: 4, Network: "Socket"}
+		options := nccl.Config{HighPriority: true, MinCTAs: 1, MaxCTAs: 4, Network: "Socket"}
 		g, err := dist.Init(t.Context(), nccl.Configure(dist.Config{Device: device}, options))
 		require.NoError(t, err)
 		defer g.Close()

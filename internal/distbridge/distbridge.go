@@ -26,7 +26,7 @@ var (
 	SetNCCL func(config any, options NCCL)
 )
 
-// NCCL has the fields of nccl.Options.
+// NCCL has the fields of nccl.Config.
 type NCCL struct {
 	HighPriority bool
 	MinCTAs      int

@@ -21,7 +21,7 @@ func Agree(ctx context.Context, g *dist.Group, mine error, kinds ...error) error
 	}
 	var sent outcome
 	if mine != nil {
-		sent.Text = fmt.Sprintf("on rank %d: %v", g.Rank(), mine)
+		sent.Text = fmt.Sprintf("on rank %d: %v", g.WorldRanks()[g.Rank()], mine)
 		sent.Kind = slices.IndexFunc(kinds, func(kind error) bool { return errors.Is(mine, kind) })
 	}
 	all, err := dist.AllGatherValues(ctx, g, sent)

@@ -45,7 +45,7 @@ func TestAMissingDeviceIsAnError(t *testing.T) {
 		for _, err := range []error{
 			WithDevice(device, func() { t.Error("the function ran") }),
 			Synchronize(device), ResetPeaks(device), errorOf(Memory(device)),
-			errorOf(NewStream(device, High)), errorOf(CurrentStream(device)),
+			errorOf(NewStream(device, HighPriority)), errorOf(CurrentStream(device)),
 		} {
 			assert.Regexp(t, want, err)
 		}
@@ -94,7 +94,7 @@ func TestGPUDeviceIsRestoredAfterAPanic(t *testing.T) {
 
 func TestGPUStreamsAreOrderedByEvents(t *testing.T) {
 	gpu := lastGPU(t)
-	side := must(NewStream(gpu, High))(t)
+	side := must(NewStream(gpu, HighPriority))(t)
 	start := must(side.Record())(t)
 	var x *torch.Tensor
 	require.NoError(t, WithStream(side, func() {

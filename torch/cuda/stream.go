@@ -33,13 +33,13 @@ type Priority int
 
 // The priorities of a stream.
 const (
-	Normal Priority = iota
-	High
+	NormalPriority Priority = iota
+	HighPriority
 )
 
 // NewStream returns a stream other than the device's default one.
 func NewStream(device torch.Device, priority Priority) (Stream, error) {
-	return streamFrom(newStream, device, priority == High)
+	return streamFrom(newStream, device, priority == HighPriority)
 }
 
 // CurrentStream returns the stream on which this goroutine's operators for a device are queued.

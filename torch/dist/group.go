@@ -31,13 +31,13 @@ func Init(ctx context.Context, config Config) (*Group, error) {
 	if config, err = config.resolved(); err != nil {
 		return nil, fmt.Errorf("dist: %w", err)
 	}
-	ranks := make([]int, job.Size)
+	ranks := make([]int, job.WorldSize)
 	for i := range ranks {
 		ranks[i] = i
 	}
 	m := newMember(config, job, ranks)
 	if err := m.join(ctx, m.findJob); err != nil {
-		return nil, fmt.Errorf("dist: joining as rank %d of %d: %w", job.Rank, job.Size, err)
+		return nil, fmt.Errorf("dist: joining as rank %d of %d: %w", job.Rank, job.WorldSize, err)
 	}
 	return newGroup(m), nil
 }

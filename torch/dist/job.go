@@ -15,7 +15,7 @@ type Job struct {
 	// too), "paddle", "openmpi" or "slurm". It is empty for a process on its own.
 	Launcher string
 
-	Rank, Size int
+	Rank, WorldSize int
 
 	// LocalRank and LocalSize count the ranks on this host. Where the launcher leaves them out they
 	// are a guess, which [Init] corrects once the ranks have met.
@@ -111,7 +111,7 @@ func readJob(get func(string) string) (Job, error) {
 	e := &environment{get: get}
 	p := e.place()
 	if p.launcher == "" || e.err != nil {
-		return Job{Size: 1, LocalSize: 1}, e.err
+		return Job{WorldSize: 1, LocalSize: 1}, e.err
 	}
 	for _, pair := range [][2]number{{p.rank, p.size}, {p.localRank, p.localSize}, {p.localRank, p.size}} {
 		if index, count := pair[0], pair[1]; index.set() && count.set() && index.value >= count.value {
@@ -124,7 +124,7 @@ func readJob(get func(string) string) (Job, error) {
 
 	_, addr := e.text("MASTER_ADDR")
 	job := Job{
-		Launcher: p.launcher, Rank: p.rank.value, Size: p.size.value,
+		Launcher: p.launcher, Rank: p.rank.value, WorldSize: p.size.value,
 		LocalRank: p.localRank.value, LocalSize: p.localSize.value,
 		MasterAddr:  strings.Trim(cmp.Or(addr, p.addr), "[]"),
 		MasterPort:  cmp.Or(e.port(e.text("MASTER_PORT")), p.port),
@@ -132,7 +132,7 @@ func readJob(get func(string) string) (Job, error) {
 		agentStore: p.launcher == "torchrun" && get("TORCHELASTIC_USE_AGENT_STORE") == "True",
 	}
 	switch {
-	case job.Size == 1:
+	case job.WorldSize == 1:
 	case job.MasterAddr == "":
 		e.fail("%v is set but MASTER_ADDR is not; set it to the address of rank 0's host", p.size)
 	case job.MasterPort == 0:
@@ -147,7 +147,7 @@ func readJob(get func(string) string) (Job, error) {
 	if job.guessedSize {
 		job.LocalSize = job.LocalRank + 1
 		if job.oneHost() {
-			job.LocalSize = job.Size
+			job.LocalSize = job.WorldSize
 		}
 	}
 	job.LocalRank %= max(1, job.LocalSize) // a guessed rank must fit a given size
@@ -192,7 +192,7 @@ func (e *environment) port(name, text string) int {
 
 // oneHost reports whether all ranks are known to be on this host.
 func (j Job) oneHost() bool {
-	return !j.guessedSize && j.LocalSize == j.Size || isLoopback(j.MasterAddr)
+	return !j.guessedSize && j.LocalSize == j.WorldSize || isLoopback(j.MasterAddr)
 }
 
 func isLoopback(host string) bool { return host == "localhost" || net.ParseIP(host).IsLoopback() }

@@ -50,7 +50,7 @@ func TestLaunchersAreRead(t *testing.T) {
 	} {
 		j, err := jobFrom(pairs)
 		require.NoError(t, err, pairs)
-		assert.Equal(t, want, []any{j.Launcher, j.Rank, j.Size, j.LocalRank, j.LocalSize, j.MasterAddr, j.MasterPort}, pairs)
+		assert.Equal(t, want, []any{j.Launcher, j.Rank, j.WorldSize, j.LocalRank, j.LocalSize, j.MasterAddr, j.MasterPort}, pairs)
 	}
 }
 
@@ -92,8 +92,8 @@ func FuzzReadJob(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, pairs string) {
 		if j, err := jobFrom(pairs); err == nil {
-			assert.True(t, 0 <= j.Rank && j.Rank < j.Size, j)
-			assert.True(t, 0 <= j.LocalRank && j.LocalRank < j.LocalSize && j.LocalSize <= j.Size, j)
+			assert.True(t, 0 <= j.Rank && j.Rank < j.WorldSize, j)
+			assert.True(t, 0 <= j.LocalRank && j.LocalRank < j.LocalSize && j.LocalSize <= j.WorldSize, j)
 		}
 	})
 }

@@ -219,7 +219,7 @@ func (m *member) countNeighbours() {
 			}
 		}
 	}
-	if len(m.ranks) < m.job.Size { // a subgroup sees too few
+	if len(m.ranks) < m.job.WorldSize { // a subgroup sees too few
 		return
 	}
 	if m.job.guessedSize {

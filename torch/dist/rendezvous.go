@@ -42,7 +42,7 @@ func (m *member) findJob(ctx context.Context, j *joining) error {
 	switch {
 	case m.config.asPyTorch():
 		m.name = "0"
-		return m.store.connect(ctx, &m.job.Size, m.config.libraryTimeout())
+		return m.store.connect(ctx, &m.job.WorldSize, m.config.libraryTimeout())
 	case m.rank == 0:
 		return m.invite(ctx, j)
 	}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -61,7 +62,7 @@ func (s *fileSet) stateDict(ctx context.Context) (map[string]*torch.Tensor, erro
 // load frees what it has made if it fails.
 func (s *fileSet) load(ctx context.Context) (value any, err error) {
 	at := s.location
-	panicked := torch.Try(func() {
+	err = attempt.Do(func() (err error) {
 		value = torch.Tidy(func() any {
 			for _, p := range s.parts {
 				at = p.location
@@ -73,9 +74,7 @@ func (s *fileSet) load(ctx context.Context) (value any, err error) {
 			}
 			return withTensors(s.root)
 		})
+		return err
 	})
-	if panicked != nil {
-		err = panicked
-	}
 	return value, blame(at, err)
 }

@@ -1,4 +1,5 @@
-package main
+// Package idx reads the files of MNIST and Fashion-MNIST, for the examples.
+package idx
 
 import (
 	"bufio"
@@ -15,30 +16,12 @@ import (
 	"github.com/gallop-ml/gallop/torch"
 )
 
-// readSet reads the images and labels whose files start with prefix.
-func readSet(dir, prefix string) (batch, error) {
+// Read finds a file such as "train-images" under any of its usual names, and returns its items as
+// bytes. Each must have this shape.
+func Read(dir, stem string, shape ...int) (items *torch.Tensor, path string, err error) {
 	if dir == "" {
-		return batch{}, errors.New("--data must name a folder of IDX files, such as /usr/share/datasets/fashion-mnist from Debian's dataset-fashion-mnist")
+		return nil, "", errors.New("--data must name a folder of IDX files, such as /usr/share/datasets/fashion-mnist from Debian's dataset-fashion-mnist")
 	}
-	images, imagesPath, err := readIDX(dir, prefix+"-images", side, side)
-	if err != nil {
-		return batch{}, err
-	}
-	labels, labelsPath, err := readIDX(dir, prefix+"-labels")
-	if err != nil {
-		return batch{}, err
-	}
-	if images.Size(0) != labels.Size(0) {
-		return batch{}, fmt.Errorf("%s has %d images, but %s has %d labels", imagesPath, images.Size(0), labelsPath, labels.Size(0))
-	}
-	if highest := labels.Max().Item(); highest >= classes {
-		return batch{}, fmt.Errorf("%s has the label %v, but the classes are 0 to %d", labelsPath, highest, classes-1)
-	}
-	return batch{images.Unsqueeze(1), labels.To(torch.Int64)}, nil
-}
-
-// readIDX finds a file under any of its usual names, and reads its items, which must have this shape.
-func readIDX(dir, stem string, shape ...int) (items *torch.Tensor, path string, err error) {
 	for _, pattern := range []string{"%s-idx%d-ubyte", "%s-idx%d-ubyte.gz", "%s.idx%d-ubyte", "%s.idx%d-ubyte.gz"} {
 		path = filepath.Join(dir, fmt.Sprintf(pattern, stem, len(shape)+1))
 		file, err := os.Open(path)
@@ -47,7 +30,7 @@ func readIDX(dir, stem string, shape ...int) (items *torch.Tensor, path string, 
 		} else if err != nil {
 			return nil, path, err
 		}
-		items, err = decodeIDX(bufio.NewReader(file), shape)
+		items, err = decode(bufio.NewReader(file), shape)
 		_ = file.Close()
 		if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
 			err = errors.New("the file is truncated: fetch it again")
@@ -60,7 +43,7 @@ func readIDX(dir, stem string, shape ...int) (items *torch.Tensor, path string, 
 	return nil, "", fmt.Errorf("%s-idx%d-ubyte is missing, with or without .gz", filepath.Join(dir, stem), len(shape)+1)
 }
 
-func decodeIDX(file *bufio.Reader, shape []int) (*torch.Tensor, error) {
+func decode(file *bufio.Reader, shape []int) (*torch.Tensor, error) {
 	var r io.Reader = file
 	if magic, _ := file.Peek(2); string(magic) == "\x1f\x8b" {
 		unzipped, err := gzip.NewReader(file)
