@@ -162,18 +162,18 @@ func read(ctx context.Context, folder storage.Folder, dir string, names []string
 
 // apply loads every part or none. The ranks go part by part together, as a part may communicate.
 func apply(ctx context.Context, g *dist.Group, info Info, names []string, state State, loaded map[string]torch.State) error {
-	var before []torch.State
+	var restores []func() error
 	for _, name := range names {
 		part := stateful(state[name])
-		old, err := capture(name, part)
+		restore, err := snapshot(name, part)
 		if err = agree(ctx, g, err); err == nil {
-			before = append(before, clone(old))
+			restores = append(restores, restore)
 			err = agree(ctx, g, loadPart(part, loaded[name], info.Parts[name].PerRank, g.Rank()))
 		}
 		if err != nil {
 			err = fmt.Errorf("loading %q from %s: %w", name, info.Location, err)
-			for i, old := range slices.Backward(before) {
-				if undo := attempt.Do(func() error { return stateful(state[names[i]]).LoadState(old) }); undo != nil {
+			for i, restore := range slices.Backward(restores) {
+				if undo := attempt.Do(restore); undo != nil {
 					err = errors.Join(err, fmt.Errorf("and %q could not be put back: %w", names[i], undo))
 				}
 			}

@@ -1,7 +1,6 @@
 package checkpoint
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -26,30 +25,6 @@ type State map[string]any
 type Stateful interface {
 	State() (torch.State, error)
 	LoadState(torch.State) error
-}
-
-// Value saves what a pointer points to, as JSON. Loading refuses a field that the type lacks.
-func Value[T any](pointer *T) Stateful { return value[T]{pointer} }
-
-type value[T any] struct{ pointer *T }
-
-func (v value[T]) State() (torch.State, error) {
-	if v.pointer == nil {
-		return torch.State{}, errors.New("checkpoint.Value was given a nil pointer")
-	}
-	text, err := json.Marshal(v.pointer)
-	return torch.State{Values: text}, err
-}
-
-func (v value[T]) LoadState(state torch.State) error {
-	var loaded T
-	decoder := json.NewDecoder(bytes.NewReader(state.Values))
-	decoder.DisallowUnknownFields()
-	if err := decoder.Decode(&loaded); err != nil {
-		return fmt.Errorf("reading a %T: %w", loaded, err)
-	}
-	*v.pointer = loaded
-	return nil
 }
 
 // PerRank makes each rank save its own state of a model or a [Stateful]. At another world size, rank
@@ -125,6 +100,21 @@ func capture(name string, part Stateful) (state torch.State, err error) {
 		return torch.State{}, fmt.Errorf("the state of %q: %w", name, err)
 	}
 	return state, nil
+}
+
+// snapshot returns a function that puts a part back as it is now.
+func snapshot(name string, part Stateful) (restore func() error, err error) {
+	if wrapped, ok := part.(perRank); ok {
+		part = wrapped.Stateful
+	}
+	if v, ok := part.(interface{ snapshot() (func() error, error) }); ok {
+		return v.snapshot()
+	}
+	old, err := capture(name, part)
+	if err == nil {
+		err = torch.Try(func() { old = clone(old) })
+	}
+	return func() error { return part.LoadState(old) }, err
 }
 
 // clone copies a state into new CPU tensors, and keeps its ties.

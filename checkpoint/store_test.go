@@ -173,7 +173,7 @@ func TestRefusals(t *testing.T) {
 		`"manifest" cannot name`: {"manifest": checkpoint.Value(new(1))},
 		"checkpoint.Value":       {"n": new(1)},
 		"neither a model":        {"n": nil},
-		"NaN":                    {"n": checkpoint.Value(&noScore)},
+		"NaN":                    {"n": checkpoint.Value(&[]float64{noScore})},
 		"freed tensor":           freed.state(),
 	} {
 		require.ErrorContains(t, store.Save(t.Context(), 5, state, noScore), want)
