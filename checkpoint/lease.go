@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"path"
 	"strconv"
+	"sync"
 	"time"
 
 	"github.com/gallop-ml/gallop/internal/storage"
@@ -18,6 +19,7 @@ const (
 	leaseDir         = ".lease"
 	defaultLeaseTerm = 15 * time.Second
 	renewalsPerTerm  = 5
+	leaseReads       = 3
 )
 
 // lease is a lock for storage that has none. Its holder keeps rewriting a numbered file. A job that
@@ -29,6 +31,8 @@ type lease struct {
 	holder []byte // the file's first line
 	stop   context.CancelFunc
 	done   chan struct{}
+	// In a bucket, reading a file fails if it is replaced meanwhile, so checks and renewals take turns.
+	turn sync.Mutex
 }
 
 func leaseFile(number int) string { return path.Join(leaseDir, strconv.Itoa(number)) }
@@ -43,8 +47,12 @@ func currentLease(ctx context.Context, folder storage.Folder) (number int, conte
 	if err != nil || number == 0 {
 		return 0, nil, err
 	}
-	if content, err = storage.ReadFile(ctx, folder, leaseFile(number), 4096); errors.Is(err, fs.ErrNotExist) {
-		return 0, nil, nil // released just now
+	for range leaseReads { // its holder may replace it during one
+		if content, err = storage.ReadFile(ctx, folder, leaseFile(number), 4096); errors.Is(err, fs.ErrNotExist) {
+			return 0, nil, nil // released just now
+		} else if err == nil {
+			break
+		}
 	}
 	return number, content, err
 }
@@ -87,13 +95,17 @@ func (l *lease) renew(ctx context.Context, term time.Duration) {
 		// Not cancelled by release, or a write that is under way could land after the removal.
 		call, cancel := context.WithTimeout(context.WithoutCancel(ctx), term)
 		if l.check(call) == nil {
+			l.turn.Lock()
 			_ = storage.WriteFile(call, l.folder, leaseFile(l.number), fmt.Appendf(nil, "%s%d\n", l.holder, count))
+			l.turn.Unlock()
 		}
 		cancel()
 	}
 }
 
 func (l *lease) check(ctx context.Context) error {
+	l.turn.Lock()
+	defer l.turn.Unlock()
 	number, content, err := currentLease(ctx, l.folder)
 	switch {
 	case err != nil:

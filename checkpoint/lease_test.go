@@ -1,6 +1,11 @@
 package checkpoint
 
 import (
+	"context"
+	"errors"
+	"io"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -31,4 +36,42 @@ func TestLease(t *testing.T) {
 	require.NoError(t, err)
 	require.ErrorIs(t, first.check(t.Context()), ErrInUse, "although its number is in use again")
 	third.release()
+}
+
+// distant is a folder that, like a bucket, is slow to read and fails the read of a file that has
+// been replaced since it was opened.
+type distant struct {
+	storage.Folder
+	writes atomic.Int64
+	delay  func()
+}
+
+func (d *distant) Write(ctx context.Context, name string, body func(io.Writer) error) error {
+	defer d.writes.Add(1)
+	return d.Folder.Write(ctx, name, body)
+}
+
+func (d *distant) Open(ctx context.Context, name string) (storage.File, error) {
+	before := d.writes.Load()
+	if d.delay(); d.writes.Load() != before {
+		return nil, errors.New("it was replaced while it was being read")
+	}
+	return d.Folder.Open(ctx, name)
+}
+
+func TestARenewalDoesNotSpoilAReadOfTheLease(t *testing.T) {
+	local, err := storage.Open(t.Context(), t.TempDir())
+	require.NoError(t, err)
+	folder := &distant{Folder: local, delay: func() { time.Sleep(10 * time.Millisecond) }}
+	held, err := takeLease(t.Context(), folder, 100*time.Millisecond)
+	require.NoError(t, err)
+	defer held.release()
+	for range 30 {
+		require.NoError(t, held.check(t.Context()), "the holder's save would fail")
+	}
+
+	rival := &distant{Folder: local}
+	rival.delay = sync.OnceFunc(func() { rival.writes.Add(1) })
+	_, err = takeLease(t.Context(), rival, time.Minute)
+	require.ErrorIs(t, err, ErrInUse)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"syscall"
@@ -31,8 +32,10 @@ const (
 func acquire(ctx context.Context, folder storage.Folder, location string) (lock, error) {
 	if dir, local := storage.LocalPath(location); local {
 		// Some network file systems have no locks.
-		if l, err := lockLocal(ctx, dir); !errors.Is(err, errors.ErrUnsupported) && !errors.Is(err, syscall.ENOLCK) {
-			return l, err
+		if file, err := lockLocal(ctx, dir); err == nil {
+			return &fileLock{dir, file}, nil
+		} else if !errors.Is(err, errors.ErrUnsupported) && !errors.Is(err, syscall.ENOLCK) {
+			return nil, err
 		}
 	}
 	return takeLease(ctx, folder, defaultLeaseTerm)
@@ -44,9 +47,12 @@ func describeProcess() string {
 }
 
 // fileLock is released by the kernel when its process dies.
-type fileLock struct{ file *os.File }
+type fileLock struct {
+	dir  string
+	file *os.File
+}
 
-func lockLocal(ctx context.Context, dir string) (lock, error) {
+func lockLocal(ctx context.Context, dir string) (*os.File, error) {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return nil, err
 	}
@@ -76,12 +82,27 @@ func lockLocal(ctx context.Context, dir string) (lock, error) {
 	// Only for another job's message, so a full disk need not stop this one from resuming.
 	_ = file.Truncate(0)
 	_, _ = file.WriteString(describeProcess())
-	return fileLock{file}, nil
+	return file, nil
 }
 
-func (fileLock) check(context.Context) error { return nil }
+// check locks the file anew if it has been deleted, since a lock on a deleted file keeps nobody out.
+func (l *fileLock) check(ctx context.Context) error {
+	named, err := os.Stat(l.file.Name())
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if held, err := l.file.Stat(); err == nil && named != nil && os.SameFile(held, named) {
+		return nil
+	}
+	file, err := lockLocal(ctx, l.dir)
+	if err == nil {
+		l.release()
+		l.file = file
+	}
+	return err
+}
 
-func (l fileLock) release() { _ = l.file.Close() }
+func (l *fileLock) release() { _ = l.file.Close() }
 
 func pause(ctx context.Context, d time.Duration) error {
 	select {

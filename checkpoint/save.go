@@ -122,14 +122,17 @@ func (s *Store) commit(ctx context.Context, info Info, parts map[string]saved) e
 	if err != nil {
 		return err
 	}
-	if err := c.clear(ctx, s.folder); err != nil {
-		return err
-	}
 	next := slot{info.Step, 1}
 	if i := slices.IndexFunc(c.committed, func(old slot) bool { return old.step == info.Step }); i >= 0 {
 		next.attempt = c.committed[i].attempt + 1
 		if old, err := readManifest(ctx, s.folder, c.committed[i].dir()); err == nil && info.Score == nil {
 			info.Score = old.Score
+		}
+	}
+	if err := c.clear(ctx, s.folder); err != nil { // which must not cost the run this checkpoint
+		s.logger.Warn("could not remove what earlier saves left", "error", err)
+		for slices.Contains(c.abandoned, next) {
+			next.attempt++
 		}
 	}
 	if err := s.stage(ctx, next, info, parts); err != nil {
@@ -142,7 +145,12 @@ func (s *Store) commit(ctx context.Context, info Info, parts map[string]saved) e
 		return err
 	}
 	delete(s.bad, next.dir())
-	err = errors.Join(s.folder.Remove(ctx, next.dir()+markerSuffix), s.prune(ctx, next, info, c.committed))
+	// A job that took over just before the manifest was written has cleared away the other files.
+	if err = s.lock.check(ctx); errors.Is(err, ErrInUse) {
+		return err
+	} else if err == nil {
+		err = errors.Join(s.folder.Remove(ctx, next.dir()+markerSuffix), s.prune(ctx, next, info, c.committed))
+	}
 	if err != nil { // the checkpoint is safe, so the run goes on
 		s.logger.Warn("could not remove old checkpoints", "error", err)
 	}

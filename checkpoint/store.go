@@ -66,6 +66,8 @@ func (s *Store) claim(ctx context.Context, location string) (err error) {
 	}
 	c, err := readCatalog(ctx, s.folder) // again: the last holder may have saved meanwhile
 	s.foreign = len(c.committed) > 0
+	// With its marker, a checkpoint that lost its manifest would pass for an unfinished one.
+	_ = catalog{unmark: c.unmark}.clear(ctx, s.folder) // the next save tries again, and warns
 	return err
 }
 
