@@ -10,8 +10,10 @@ import (
 // stopRequest turns signals into a flag. Until a program has checkpoints to save, it does not
 // listen, and a signal ends the process as usual.
 type stopRequest struct {
-	signals chan os.Signal
-	asked   atomic.Bool
+	signals    chan os.Signal
+	brokenPipe chan os.Signal // takes SIGPIPE, and is never read
+	asked      atomic.Bool
+	signalled  atomic.Bool
 }
 
 // RequestStop does what SIGTERM does: the next [Checkpoints.Tick] saves on all ranks and returns
@@ -26,6 +28,9 @@ func (s *stopRequest) listen(a *Accelerator) {
 	}
 	s.signals = make(chan os.Signal, 2)
 	signal.Notify(s.signals, syscall.SIGTERM, syscall.SIGINT)
+	// Ctrl-C also ends the tee in "train 2>&1 | tee log", and the next line of output would be fatal.
+	s.brokenPipe = make(chan os.Signal, 1)
+	signal.Notify(s.brokenPipe, syscall.SIGPIPE)
 	go func(signals <-chan os.Signal) {
 		interrupted := false
 		for received := range signals {
@@ -35,16 +40,17 @@ func (s *stopRequest) listen(a *Accelerator) {
 				os.Exit(128 + int(syscall.SIGINT))
 			}
 			interrupted = interrupted || received == syscall.SIGINT
-			if !s.asked.Swap(true) {
+			if s.signalled.Store(true); !s.asked.Swap(true) {
 				a.logger.Warn("stopping after this update, with a checkpoint", "signal", received.String())
 			}
 		}
 	}(s.signals)
 }
 
-// close leaves a process that has been asked to stop deaf to repeats, so that it can exit cleanly.
+// close leaves a process that has had a signal deaf to repeats, so that it can exit cleanly.
 func (s *stopRequest) close() error {
-	if s.signals != nil && !s.requested() {
+	if s.signals != nil && !s.signalled.Load() {
+		signal.Stop(s.brokenPipe)
 		signal.Stop(s.signals)
 		close(s.signals)
 	}
