@@ -57,7 +57,8 @@ func WeightBy[B any](count func(B) int) StepOption { return func(c *stepConfig) 
 // with an empty window adds no gradient, but steps with the others.
 //
 // loss runs under [Accelerator.Autocast] in a scope of its own, and returns one element. A
-// *[torch.Error] that it panics with becomes the error.
+// *[torch.Error] that it panics with becomes the error. If it fails before the optimizer steps, the
+// window's gradients are dropped, and the update is not counted.
 func TrainStep[B any](ctx context.Context, a *Accelerator, opt optim.Optimizer, window []B,
 	loss func(B) *torch.Tensor, options ...StepOption,
 ) (result StepResult, err error) {
@@ -67,7 +68,7 @@ func TrainStep[B any](ctx context.Context, a *Accelerator, opt optim.Optimizer, 
 			option(&config)
 		}
 	}
-	number := a.updates + 1
+	number, started := a.updates+1, false
 	err = attempt.Do(func() error {
 		switch {
 		case ctx.Err() != nil:
@@ -81,6 +82,7 @@ func TrainStep[B any](ctx context.Context, a *Accelerator, opt optim.Optimizer, 
 		if err != nil {
 			return err
 		}
+		started = true
 		a.ZeroGrad(opt)
 		if result.Loss, err = accumulate(ctx, a, window, loss, weights, total); err != nil {
 			return err
@@ -96,10 +98,22 @@ func TrainStep[B any](ctx context.Context, a *Accelerator, opt optim.Optimizer, 
 		return a.Update()
 	})
 	if err != nil {
+		if started {
+			a.abandon(opt, result.stepped)
+		}
 		return StepResult{}, fmt.Errorf("update %d: %w", number, err)
 	}
 	result.Number = number
 	return result, nil
+}
+
+// abandon clears away an update that failed, so that the next one does not inherit its gradients, or
+// the scaler's belief that it has divided them.
+func (a *Accelerator) abandon(opt optim.Optimizer, stepped bool) {
+	_ = torch.Try(func() { a.ZeroGrad(opt) }) // the update's own error says more than these
+	_ = a.scaler.Update()
+	a.update.end()
+	a.update.begun = stepped // a step that may be half made must not be saved
 }
 
 // weigh returns each batch's count and the mean over ranks of their sum, or nil and the window's

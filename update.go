@@ -16,11 +16,15 @@ import (
 
 // update is how far the present update has come.
 type update struct {
-	noSync   bool // inside NoSync
-	begun    bool // there has been a backward pass
-	unsynced bool // and the last one only accumulated
+	noSync bool // inside NoSync
+	begun  bool // there has been a backward pass
+
+	unsynced []optim.Optimizer // may have gradients that were only accumulated; this outlasts an update
 	unscaled []optim.Optimizer
+	dropped  []optim.Optimizer // lost their gradients after the scaler had divided them
 }
+
+func (u *update) end() { u.begun, u.unscaled, u.dropped = false, u.unscaled[:0], nil }
 
 // Autocast runs a forward pass and its loss in the run's precision, on this goroutine. To switch it
 // off for a part, use [amp.Autocast] with [amp.Float32].
@@ -39,7 +43,9 @@ func (a *Accelerator) NoSync(f func() error) (err error) {
 // Backward scales a loss, adds its gradients to those of the parameters, and outside
 // [Accelerator.NoSync] averages them across ranks. A rank that has no data passes nil.
 func (a *Accelerator) Backward(ctx context.Context, loss *torch.Tensor) error {
-	a.update.begun, a.update.unsynced = true, a.update.noSync
+	if a.update.begun, a.update.unsynced = true, a.update.unsynced[:0]; a.update.noSync {
+		a.update.unsynced = append(a.update.unsynced, a.optimizers...)
+	}
 	return attempt.Do(func() error {
 		scaled := a.scaler.Scale(loss)
 		if scaled != loss {
@@ -56,14 +62,21 @@ func (a *Accelerator) ZeroGrad(opt optim.Optimizer) {
 	} else {
 		optim.ZeroGrad(opt)
 	}
+	u := &a.update
+	u.unsynced = slices.DeleteFunc(u.unsynced, func(other optim.Optimizer) bool { return other == opt })
+	if a.scaler.Enabled() && slices.Contains(u.unscaled, opt) && !slices.Contains(u.dropped, opt) {
+		u.dropped = append(u.dropped, opt)
+	}
 }
 
 func (a *Accelerator) checkReady(call string, opt optim.Optimizer) error {
 	switch {
 	case !a.isPrepared(opt):
 		return errors.New(call + ": the optimizer has not been passed to Prepare")
-	case a.update.unsynced:
+	case slices.Contains(a.update.unsynced, opt):
 		return errors.New(call + ": the last Backward was inside NoSync, so the gradients have not been averaged: make that one outside")
+	case slices.Contains(a.update.dropped, opt):
+		return errors.New(call + ": this optimizer's gradients were unscaled and then dropped: call Update after each update, even one that you skip")
 	}
 	return nil
 }
@@ -152,7 +165,7 @@ func (a *Accelerator) Step(ctx context.Context, opt optim.Optimizer) (outcome am
 // Update ends an update, once every optimizer has had its [Accelerator.Step]. It adapts the gradient
 // scale, and counts the update whether or not it was applied.
 func (a *Accelerator) Update() error {
-	a.update = update{noSync: a.update.noSync, unscaled: a.update.unscaled[:0]}
+	a.update.end()
 	a.updates++
 	return a.scaler.Update()
 }
