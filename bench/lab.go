@@ -1,0 +1,85 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"strings"
+
+	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/cuda"
+)
+
+// machine is what the figures were measured on.
+type machine struct {
+	Processor string `json:"processor"`
+	Cores     int    `json:"cores"`
+	GPUs      int    `json:"gpus"`
+	Libtorch  string `json:"libtorch"`
+	Go        string `json:"go"`
+}
+
+// lab holds the programs and data that the measurements share.
+type lab struct {
+	options
+	machine  machine
+	dir      string
+	progress io.Writer
+}
+
+func newLab(ctx context.Context, o options, progress io.Writer) (*lab, error) {
+	info, err := native.Info()
+	if err != nil {
+		return nil, err
+	}
+	l := &lab{options: o, progress: progress}
+	// libtorch's own default is OMP_NUM_THREADS, or else the number of physical cores.
+	l.machine = machine{processor(), torch.Threads(), cuda.DeviceCount(), info.Libtorch, runtime.Version()}
+	if l.dir, err = os.MkdirTemp("", "gallop-bench-"); err != nil {
+		return nil, err
+	}
+	if err := l.fill(ctx); err != nil {
+		l.close()
+		return nil, err
+	}
+	return l, nil
+}
+
+func (l *lab) close() { _ = os.RemoveAll(l.dir) }
+
+func (l *lab) fill(ctx context.Context) error {
+	build := exec.CommandContext(ctx, "go", "-C", l.root, "build", "-o", l.dir, "./bench/worker", "./examples/mnist", "./examples/gpt")
+	if output, err := build.CombinedOutput(); err != nil {
+		return fmt.Errorf("building the programs under --root %s: %w\n%s", l.root, err, output)
+	}
+	goRoot, err := exec.CommandContext(ctx, "go", "env", "GOROOT").Output()
+	if err != nil {
+		return fmt.Errorf("finding Go's source, which the GPT trains on: %w", err)
+	}
+	files, _ := filepath.Glob(filepath.Join(strings.TrimSpace(string(goRoot)), "src", "net", "http", "*.go"))
+	var text []byte
+	for _, file := range files {
+		source, err := os.ReadFile(file)
+		if err != nil {
+			return err
+		}
+		text = append(text, source...)
+	}
+	return os.WriteFile(l.textFile(), text, 0o600)
+}
+
+func (l *lab) textFile() string { return filepath.Join(l.dir, "text") }
+
+func processor() string {
+	info, _ := os.ReadFile("/proc/cpuinfo")
+	if name := regexp.MustCompile(`model name\s*: (.*)`).FindSubmatch(info); name != nil {
+		return string(name[1])
+	}
+	return runtime.GOARCH
+}

@@ -1,0 +1,133 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+)
+
+// compare runs the sides in turn, round after round, so that a slow minute slows them all.
+func (l *lab) compare(ctx context.Context, c comparison) (rows []row, err error) {
+	_, _ = fmt.Fprintln(l.progress, "measuring", c.name)
+	steps, rounds := l.effort(c.steps, c.rounds)
+	var runners []*runner
+	for _, c.job.Side = range l.sidesOf(c) {
+		r := &runner{lab: l, job: c.job, ranks: c.ranks, fresh: c.fresh, onCPU: c.onCPU}
+		defer func() { err = errors.Join(err, r.close()) }()
+		runners = append(runners, r)
+	}
+	if !c.fresh {
+		if err := warmUp(ctx, runners, min(steps, warmUpSteps), c.tolerance); err != nil {
+			return nil, err
+		}
+	}
+	runs := map[side][]answer{}
+	var disagreement error
+	for round := range rounds {
+		answers := map[side]answer{}
+		for i := range runners {
+			r := runners[(i+round)%len(runners)] // no side always follows the same one
+			l.settle(c.ranks)
+			if answers[r.job.Side], err = r.run(ctx, steps); err != nil {
+				return nil, err
+			}
+			runs[r.job.Side] = append(runs[r.job.Side], answers[r.job.Side])
+		}
+		disagreement = cmp.Or(disagreement, checkLosses(answers, drift))
+	}
+	for _, f := range c.figures {
+		if f.amdGoals != nil && strings.Contains(l.machine.Processor, "AMD") {
+			f.goals = f.amdGoals
+		}
+		rows = append(rows, summarize(c.name, f, runs))
+	}
+	return rows, disagreement
+}
+
+func (l *lab) effort(steps, rounds int) (int, int) {
+	if l.quick {
+		return min(steps, 2), cmp.Or(l.rounds, 1)
+	}
+	return steps, cmp.Or(l.rounds, rounds)
+}
+
+func (l *lab) sidesOf(c comparison) []side {
+	trains := slices.Contains(c.sides, accelerate) && !c.fresh
+	if trains && (l.compile == "always" || l.compile == "auto" && (c.compile || l.machine.GPUs > 0) && !l.quick) {
+		return append(slices.Clone(c.sides), compiled)
+	}
+	return c.sides
+}
+
+// settle waits out the 200 ms for which the last run's OpenMP threads spin.
+func (l *lab) settle(ranks int) {
+	if !l.quick && l.machine.Cores/ranks > 1 {
+		time.Sleep(220 * time.Millisecond)
+	}
+}
+
+// warmUp is not timed, so the sides start together.
+func warmUp(ctx context.Context, runners []*runner, steps int, tolerance float64) error {
+	all, failures := make([]answer, len(runners)), make([]error, len(runners))
+	var group sync.WaitGroup
+	for i, r := range runners {
+		group.Go(func() { all[i], failures[i] = r.run(ctx, steps) })
+	}
+	group.Wait()
+	if err := errors.Join(failures...); err != nil {
+		return err
+	}
+	answers := map[side]answer{}
+	for i, r := range runners {
+		answers[r.job.Side] = all[i]
+	}
+	return checkLosses(answers, tolerance)
+}
+
+// checkLosses sees that all sides did the same work. Work that does not train gives a checksum.
+func checkLosses(answers map[side]answer, tolerance float64) error {
+	want := answers[tuned]["loss"]
+	for s, a := range answers {
+		if loss := a["loss"]; loss == 0 || !(math.Abs(loss-want) <= tolerance*math.Abs(want)) {
+			return fmt.Errorf("the losses disagree: %s has %v, and %s has %v", tuned, want, s, loss)
+		}
+	}
+	return nil
+}
+
+func (l *lab) grow(ctx context.Context, g growth) (rows []growthRow, err error) {
+	_, _ = fmt.Fprintln(l.progress, "measuring", g.name)
+	steps, rounds := l.effort(g.steps, 3)
+	jobs := []job{g.small, g.large}
+	if g.large == (job{}) {
+		jobs, rounds = jobs[:1], 1
+	}
+	runs := make([][]answer, len(jobs))
+	for range rounds {
+		for i, j := range jobs {
+			j.Side = tuned
+			a, err := (&runner{lab: l, job: j, ranks: 1, fresh: true, onCPU: true}).run(ctx, steps)
+			if err != nil {
+				return nil, err
+			}
+			runs[i] = append(runs[i], a)
+		}
+	}
+	for _, f := range g.figures {
+		row := growthRow{Name: g.name, Title: f.title, Unit: f.unit, Limit: g.limit}
+		if len(jobs) == 1 {
+			row.First, row.Second = runs[0][0][f.key+" early"], runs[0][0][f.key+" late"]
+		} else {
+			row.First, row.Second = median(column(runs[0], f.key)), median(column(runs[1], f.key))
+		}
+		row.First, row.Second = inUnit(row.First, f.unit), inUnit(row.Second, f.unit)
+		rows = append(rows, row)
+	}
+	return rows, nil
+}

@@ -1,0 +1,37 @@
+"""Accelerate's and PyTorch's side of the benchmarks. It speaks as bench/worker does."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from parts import allreduce, loader, operator, start
+from sides import Side
+from training import gpt, mnist, step
+
+WORKS = {work.__name__: work for work in (allreduce, gpt, loader, mnist, operator, start, step)}
+
+
+def memory(field: str) -> int:
+    status = Path("/proc/self/status").read_text()
+    return int(status.split(field + ":")[1].split()[0]) * 1024
+
+
+def main() -> None:
+    job = json.loads(sys.argv[1])
+    side = Side(job["side"], job["precision"])
+    torch.manual_seed(42)
+    torch.ones(4, device=side.device).sum().item()
+    idle = memory("VmRSS")
+    do = WORKS[job["work"]](side, job)
+    for line in sys.stdin:
+        figures = do(int(line))
+        figures["peak"] = memory("VmHWM")
+        figures["growth"] = figures["peak"] - idle
+        if side.rank == 0:
+            print(json.dumps(figures), flush=True)
+    side.close()
+
+
+if __name__ == "__main__":
+    main()

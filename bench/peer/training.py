@@ -1,0 +1,87 @@
+"""The works that train a model."""
+
+import copy
+import gzip
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from models import CNN, CONTEXT, GPT, MLP, Regressor
+from sides import Job, Side, Trainer, Work
+from torch import Tensor
+
+
+def step(side: Side, job: Job) -> Work:
+    model = Regressor(job["width"])
+    shape = (side.size, 2, job["batch"], job["width"])
+    count = max(1, 4096 // job["batch"])
+    pairs = [torch.randn(shape)[side.rank].to(side.device).unbind() for _ in range(count)]
+    batches = itertools.cycle(pairs)
+    update = Trainer(side, model, lr=1e-3).update
+
+    def run(steps: int) -> dict[str, float]:
+        loss = torch.zeros(())
+
+        def loop() -> None:
+            nonlocal loss
+            for x, y in itertools.islice(batches, steps):
+                loss = update(x, y)
+
+        return {"seconds": side.timed(loop) / steps, "loss": loss.item()}
+
+    return run
+
+
+def from_the_start(
+    trainer: Trainer,
+    batches: Callable[[], Iterable[Any]],
+    rate: Callable[[int], float] | None = None,
+) -> Work:
+    """Each run starts from the first weights, as an example does, but in a warm process."""
+    first = copy.deepcopy(trainer.module.state_dict())
+
+    def run(steps: int) -> dict[str, float]:
+        trainer.module.load_state_dict(first)
+        trainer.optimizer.state.clear()
+        loss = torch.zeros(())
+
+        def loop() -> None:
+            nonlocal loss
+            for number, batch in enumerate(itertools.islice(batches(), steps)):
+                if rate:
+                    trainer.optimizer.param_groups[0]["lr"] = rate(number)
+                loss = trainer.update(*batch)
+
+        return {"seconds": trainer.side.timed(loop), "loss": trainer.side.mean(loss)}
+
+    return run
+
+
+def as_tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def mnist(side: Side, job: Job) -> Work:
+    def read(name: str, header: int) -> Tensor:
+        return as_tensor(gzip.decompress(Path(job["path"], name).read_bytes())[header:])
+
+    images = read("train-images-idx3-ubyte.gz", 16).view(-1, 1, 28, 28).float().div_(255)
+    labels = read("train-labels-idx1-ubyte.gz", 8).long()
+    model = CNN() if job["model"] == "cnn" else MLP()
+    if not side.accelerator:
+        model = model.to(memory_format=torch.channels_last)
+    return from_the_start(Trainer(side, model, lr=1e-3), side.batches([images, labels], 64))
+
+
+def gpt(side: Side, job: Job) -> Work:
+    rows = as_tensor(Path(job["path"]).read_bytes()).long().unfold(0, CONTEXT + 1, CONTEXT)
+    trainer = Trainer(side, GPT(), clip=1, betas=(0.9, 0.95))
+    torch.manual_seed(42 + side.rank)  # each rank has dropout masks of its own
+
+    def rate(number: int) -> float:
+        return 3e-3 * min(1, (number + 1) / 30) / math.sqrt(1 + max(0, number - 30) / 100)
+
+    return from_the_start(trainer, side.batches([rows], 8), rate)

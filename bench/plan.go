@@ -1,0 +1,194 @@
+package main
+
+// side is one way of doing the work.
+type side string
+
+const (
+	tuned      side = "gallop"
+	stock      side = "gallop-pytorch-kernels"
+	accelerate side = "accelerate"
+	pytorch    side = "pytorch"
+	compiled   side = "pytorch-compiled" // stands for pytorch in a row where it is faster
+)
+
+var everySide = []side{tuned, stock, accelerate, pytorch}
+
+// job is what a worker is told, as JSON. bench/worker and bench/peer read the fields they need.
+type job struct {
+	Work      string `json:"work"`
+	Width     int    `json:"width"`
+	Batch     int    `json:"batch"`
+	Samples   int    `json:"samples"`
+	Model     string `json:"model"`
+	Precision string `json:"precision"`
+	SyncNorm  bool   `json:"sync_norm"`
+	Side      side   `json:"side"` // filled in when it starts, as is Path
+	Path      string `json:"path"` // the data, or a folder to write in
+}
+
+// figure is one number of a worker's answer, and one row of the table.
+type figure struct {
+	key, title, unit string
+	// goals holds the least that a peer's figure may be, as a multiple of Gallop's.
+	goals map[side]float64
+	// amdGoals replaces goals on AMD's processors.
+	amdGoals map[side]float64
+}
+
+// comparison runs one job on several sides in turn.
+type comparison struct {
+	name          string
+	job           job
+	sides         []side
+	ranks         int
+	steps, rounds int
+	figures       []figure
+	// tolerance is how far, relatively, the losses may differ after the warm-up.
+	tolerance float64
+	fresh     bool // each run needs a process of its own
+	onCPU     bool // even where there are GPUs
+	compile   bool // torch.compile has been seen to help
+}
+
+const (
+	warmUpSteps = 10
+	// drift is the tolerance for a whole run, over which differences of rounding grow.
+	drift = 0.1
+)
+
+func seconds(title, unit string, goals map[side]float64) []figure {
+	return []figure{{key: "seconds", title: title, unit: unit, goals: goals}}
+}
+
+func allReduces(suffix string, small, medium, large float64) []figure {
+	return []figure{
+		{key: "65536", title: "All-reduce 64 KiB" + suffix, unit: "µs", goals: map[side]float64{pytorch: small}},
+		{key: "1048576", title: "All-reduce 1 MiB" + suffix, unit: "µs", goals: map[side]float64{pytorch: medium}},
+		{key: "26214400", title: "All-reduce 25 MiB" + suffix, unit: "ms", goals: map[side]float64{pytorch: large}},
+	}
+}
+
+var smallMLP = job{Work: "step", Width: 64, Batch: 32}
+
+// An epoch is 468 full batches on two ranks. Accelerate would pad the short one that follows.
+const epochSteps = 468
+
+var comparisons = []comparison{
+	{
+		name: "step-small-1", job: smallMLP, sides: everySide, ranks: 1, steps: 500, rounds: 9, tolerance: 1e-4,
+		figures: seconds("Step, 4×64 MLP, 1 rank", "µs", map[side]float64{accelerate: 2, pytorch: 1.3}),
+	},
+	{
+		name: "step-small-2", job: smallMLP, sides: everySide, ranks: 2, steps: 250, rounds: 7, tolerance: 1e-4,
+		figures: seconds("Step, 4×64 MLP, 2 ranks", "µs", map[side]float64{accelerate: 8}),
+	},
+	{
+		name: "step-large", job: job{Work: "step", Width: 1024, Batch: 256}, sides: everySide, ranks: 1, steps: 12, rounds: 7, tolerance: 1e-4,
+		figures: []figure{{
+			key: "seconds", title: "Step, 4×1024 MLP, 1 rank", unit: "ms",
+			goals: map[side]float64{pytorch: 1}, amdGoals: map[side]float64{pytorch: 1.6},
+		}},
+	},
+	{
+		name: "mnist-mlp", job: job{Work: "mnist", Model: "mlp"}, sides: everySide, ranks: 2, steps: epochSteps, rounds: 5, tolerance: 1e-4,
+		figures: seconds("Fashion-MNIST epoch, MLP, 2 ranks", "s", map[side]float64{accelerate: 5, pytorch: 1}),
+	},
+	{
+		name: "mnist-cnn", job: job{Work: "mnist", Model: "cnn"}, sides: everySide, ranks: 2, steps: epochSteps, rounds: 3, tolerance: 2e-3,
+		figures: seconds("Fashion-MNIST epoch, CNN, 2 ranks", "s", map[side]float64{accelerate: 1.5, pytorch: 1}),
+	},
+	{
+		name: "mnist-syncbn", job: job{Work: "mnist", Model: "cnn", SyncNorm: true}, sides: []side{tuned, stock}, ranks: 2, steps: epochSteps, rounds: 3, tolerance: 2e-3,
+		figures: seconds("The same with SyncBatchNorm", "s", nil),
+	},
+	{ // The sides draw different dropout masks.
+		name: "gpt-fp32", job: job{Work: "gpt", Precision: "fp32"}, sides: everySide, ranks: 2, steps: 30, rounds: 3, tolerance: 0.02,
+		figures: seconds("GPT, fp32, 2 ranks", "tokens/s", map[side]float64{accelerate: 1.5}),
+	},
+	{
+		name: "gpt-bf16", job: job{Work: "gpt", Precision: "bf16"}, sides: everySide, ranks: 2, steps: 20, rounds: 3, tolerance: 0.02,
+		figures: seconds("GPT, bf16, 2 ranks", "tokens/s", map[side]float64{accelerate: 1.2}),
+	},
+	{
+		name: "allreduce-2", job: job{Work: "allreduce"}, sides: []side{tuned, pytorch}, ranks: 2, steps: 10, rounds: 5,
+		figures: allReduces(", 2 ranks", 20, 4, 3),
+	},
+	{
+		name: "allreduce-4", job: job{Work: "allreduce"}, sides: []side{tuned, pytorch}, ranks: 4, steps: 5, rounds: 3,
+		figures: allReduces(", 4 ranks", 1, 1, 1),
+	},
+	{
+		name: "operator", job: job{Work: "operator"}, sides: []side{tuned, pytorch}, ranks: 1, steps: 100_000, rounds: 9, onCPU: true,
+		figures: append(seconds("One small operator", "µs", map[side]float64{pytorch: 1}),
+			figure{key: "allocations", title: "Its Go allocations", unit: "allocations"}),
+	},
+	{
+		name: "loader", job: job{Work: "loader", Batch: 64, Samples: 32_000}, sides: []side{tuned, pytorch}, ranks: 1, steps: 500, rounds: 5, onCPU: true,
+		figures: seconds("Loader, a batch of 64 single samples, 2 workers", "µs", map[side]float64{pytorch: 5}),
+	},
+	{
+		name: "start", job: job{Work: "start"}, sides: []side{tuned, accelerate, pytorch}, ranks: 1, steps: 1, rounds: 3, fresh: true,
+		figures: []figure{{key: wallKey, title: "Start to first operator", unit: "s", goals: map[side]float64{accelerate: 6}}},
+	},
+	{
+		name: "memory-small", job: smallMLP, sides: everySide, ranks: 1, steps: 500, rounds: 1, fresh: true, onCPU: true,
+		figures: []figure{{key: "peak", title: "Peak memory, 4×64 MLP", unit: "MiB", goals: map[side]float64{accelerate: 2}}},
+	},
+	{
+		name: "memory-large", job: job{Work: "step", Width: 256, Batch: 32768}, sides: everySide, ranks: 1, steps: 3, rounds: 1, fresh: true, onCPU: true,
+		figures: []figure{{key: "growth", title: "Memory over idle, 32 MiB activations", unit: "MiB", goals: map[side]float64{pytorch: 1}}},
+	},
+}
+
+// growth compares Gallop with itself: on a job and one ten times as large, or early and late in a run.
+type growth struct {
+	name         string
+	small, large job // for a long run, large is empty and the answer has "<key> early" and "<key> late"
+	steps        int
+	figures      []figure
+	limit        float64 // of the second figure over the first
+}
+
+// Larger work falls out of the processor's caches, so "in proportion" allows half as much again.
+const tenfold = 15
+
+var growths = []growth{
+	{
+		name: "flat", small: job{Work: "flat", Width: 64, Batch: 32}, steps: 100_000, limit: 1.1,
+		figures: []figure{
+			{key: "seconds", title: "100,000 steps: step time, second and last tenth", unit: "µs"},
+			{key: "resident", title: "100,000 steps: memory, second and last tenth", unit: "MiB"},
+		},
+	},
+	{
+		name: "scale-parameters", small: job{Work: "step", Width: 1024, Batch: 32}, large: job{Work: "step", Width: 3238, Batch: 32}, steps: 4, limit: tenfold,
+		figures: []figure{
+			{key: "seconds", title: "4M and 42M parameters: step", unit: "ms"},
+			{key: "growth", title: "4M and 42M parameters: memory over idle", unit: "MiB"},
+		},
+	},
+	{
+		name: "scale-samples", small: job{Work: "epoch", Batch: 64, Samples: 16_000}, large: job{Work: "epoch", Batch: 64, Samples: 160_000}, steps: 1, limit: tenfold,
+		figures: []figure{
+			{key: "seconds", title: "16,000 and 160,000 samples: loading an epoch", unit: "ms"},
+			{key: "growth", title: "16,000 and 160,000 samples: memory over idle", unit: "MiB"},
+		},
+	},
+	{
+		name: "scale-checkpoint", small: job{Work: "checkpoint", Width: 1024}, large: job{Work: "checkpoint", Width: 3238}, steps: 1, limit: tenfold,
+		figures: []figure{
+			{key: "seconds", title: "16 and 160 MiB checkpoint: save and resume", unit: "ms"},
+			{key: "growth", title: "16 and 160 MiB checkpoint: memory over idle", unit: "MiB"},
+		},
+	},
+}
+
+func names() (all []string) {
+	for _, c := range comparisons {
+		all = append(all, c.name)
+	}
+	for _, g := range growths {
+		all = append(all, g.name)
+	}
+	return all
+}

@@ -1,0 +1,101 @@
+// Command worker is Gallop's side of the benchmarks, through the public API alone. Its argument is a
+// job as JSON. For each number of steps that it reads, rank 0 prints one JSON object of figures.
+package main
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/gallop-ml/gallop"
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/cuda"
+)
+
+type job struct {
+	Work, Path            string
+	Width, Batch, Samples int
+}
+
+type figures map[string]float64
+
+// work does so many steps, and says what they cost.
+type work func(steps int) (figures, error)
+
+var works = map[string]func(context.Context, *gallop.Accelerator, job) (work, error){
+	"start": newStart, "operator": newOperator, "allreduce": newAllReduce, "loader": newLoader,
+	"epoch": newEpoch, "step": newStep, "flat": newFlat, "checkpoint": newCheckpoint,
+}
+
+func main() {
+	if err := gallop.Run(context.Background(), gallop.Config{}, serve); err != nil {
+		fmt.Fprintln(os.Stderr, "worker:", err)
+		os.Exit(1)
+	}
+}
+
+func serve(ctx context.Context, acc *gallop.Accelerator) error {
+	var j job
+	if len(os.Args) != 2 || json.Unmarshal([]byte(os.Args[1]), &j) != nil || works[j.Work] == nil {
+		return errors.New("the argument must be a job from bench: run scripts/bench")
+	}
+	torch.Ones([]int{4}, acc.Device()).Sum().Item()
+	idle := memory("VmRSS")
+	do, err := works[j.Work](ctx, acc, j)
+	if err != nil {
+		return err
+	}
+	for requests := bufio.NewScanner(os.Stdin); requests.Scan(); {
+		steps, err := strconv.Atoi(requests.Text())
+		if err != nil {
+			return err
+		}
+		result, err := do(steps)
+		if err != nil {
+			return err
+		}
+		result["peak"] = memory("VmHWM")
+		if result["growth"] = result["peak"] - idle; acc.IsMain() {
+			if err := json.NewEncoder(os.Stdout).Encode(result); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// memory returns a size in bytes from the kernel's status of this process.
+func memory(field string) (bytes float64) {
+	status, _ := os.ReadFile("/proc/self/status")
+	_, rest, _ := strings.Cut(string(status), field+":")
+	_, _ = fmt.Sscan(rest, &bytes) // 0 where there is no /proc
+	return bytes * 1024
+}
+
+// timed returns the mean seconds of a step. The ranks start together, and a GPU is waited for.
+func timed(ctx context.Context, acc *gallop.Accelerator, steps int, step func() error) (float64, error) {
+	if err := errors.Join(finish(acc), acc.Barrier(ctx)); err != nil {
+		return 0, err
+	}
+	start := time.Now()
+	for range steps {
+		if err := step(); err != nil {
+			return 0, err
+		}
+	}
+	err := finish(acc)
+	return time.Since(start).Seconds() / float64(steps), err
+}
+
+func finish(acc *gallop.Accelerator) error {
+	if acc.Device().Type() != "cuda" {
+		return nil
+	}
+	return cuda.Synchronize(acc.Device())
+}
