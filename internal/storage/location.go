@@ -46,7 +46,7 @@ func Split(location string) (folder, name string) {
 		return folder, name
 	}
 	u, err := url.Parse(location)
-	if err != nil {
+	if err != nil || u.Host == "" { // "s3:", which is what would be left, is a local path
 		return location, ""
 	}
 	slash := strings.LastIndexByte(u.Path, '/')

@@ -38,6 +38,7 @@ func TestLocations(t *testing.T) {
 		{"link/..", "link/..", "", "link/.."},
 		{"file:///tmp/a%20b", "/tmp/", "a b", "/tmp/a b"},
 		{"s3://bucket", "s3://bucket", "", "s3://bucket"},
+		{"s3:///a", "s3:///a", "", "s3:///a"},
 		{"s3://bucket/run/", "s3://bucket/run", "", "s3://bucket/run"},
 		{"s3://bucket/run/a%20b?endpoint=http://x/y", "s3://bucket/run?endpoint=http://x/y", "a b", "s3://bucket/run/a%20b?endpoint=http://x/y"},
 	} {
