@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/distbridge"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
@@ -78,10 +79,7 @@ func (e *engine) do(method string, f func() error) (err error) {
 	case e.group == nil:
 		return errors.New("the strategy has not been started")
 	}
-	if panicked := torch.Try(func() { err = f() }); panicked != nil {
-		return panicked
-	}
-	return err
+	return attempt.Do(f)
 }
 
 // together runs f, in which ranks wait for each other. If it fails here, they must stop waiting.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/hook"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
@@ -135,15 +136,13 @@ func (s *ShardedStrategy) divide(ctx context.Context, o *shardedOptimizer) error
 	if err := agree(ctx, s.engine.group, nil, err); err != nil {
 		return err
 	}
-	if panicked := torch.Try(func() {
+	err = attempt.Do(func() error {
 		for _, model := range s.engine.models {
 			s.shardModel(o, model)
 		}
 		o.fillGroups(func(p *part) *torch.Tensor { return p.share })
-		err = o.load(whole, false)
-	}); panicked != nil {
-		err = panicked
-	}
+		return o.load(whole, false)
+	})
 	if err = agree(ctx, s.engine.group, nil, err); err == nil {
 		return nil
 	}
