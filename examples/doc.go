@@ -1,3 +1,3 @@
-// Package examples holds Gallop's example programs, each in a folder of its own. Its tests run mnist
-// and gpt as a user would, through the gallop tool.
+// Package examples holds Gallop's example programs, each in a folder of its own. Its tests run them as
+// a user would, through the gallop tool.
 package examples

@@ -34,6 +34,16 @@ func TestGPTLearnsGoAndWritesSome(t *testing.T) {
 	require.Contains(t, launch(t, 0, "gpt", "--data", t.TempDir()).fails(t), "has 0 bytes of text")
 }
 
+func TestGPTReadsUTF16AsText(t *testing.T) {
+	var losses []float64
+	for _, saved := range []string{strings.Repeat("ab", 100), "\xff\xfe" + strings.Repeat("a\x00b\x00", 100)} {
+		dir := t.TempDir()
+		require.NoError(t, os.WriteFile(filepath.Join(dir, "text.txt"), []byte(saved), 0o644))
+		losses = append(losses, launch(t, 0, "gpt", "--data", dir, "--steps", "1", "--sample", "0").finish(t).Loss)
+	}
+	require.Equal(t, losses[0], losses[1])
+}
+
 func TestGPTResumedAtEveryStepExportsTheSameBytes(t *testing.T) {
 	const steps = 4
 	for _, c := range []struct {

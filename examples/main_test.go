@@ -23,7 +23,7 @@ func TestMain(m *testing.M) {
 	if bin, err = os.MkdirTemp("", "gallop-examples"); err != nil {
 		log.Fatal(err)
 	}
-	output, err := exec.Command("go", "build", "-o", bin, "../cmd/gallop", "./mnist", "./gpt").CombinedOutput()
+	output, err := exec.Command("go", "build", "-o", bin, "../cmd/gallop", "./mnist", "./gpt", "./dcgan", "./classify").CombinedOutput()
 	status := 1
 	if err != nil {
 		log.Printf("%v\n%s", err, output)
@@ -64,10 +64,11 @@ func (j *job) with(variables ...string) *job {
 }
 
 type summary struct {
-	Steps, Evaluated int
-	Loss, Accuracy   float64
-	Seconds          float64 `json:"train_seconds"`
-	Stopped          bool
+	Steps, Evaluated, Records int
+	Loss, Accuracy            float64
+	Seconds                   float64 `json:"train_seconds"`
+	PixelError                float64 `json:"pixel_error"`
+	Stopped                   bool
 }
 
 // finish waits for the job, which it starts if need be, and reads its last line.

@@ -16,9 +16,7 @@ import (
 	"log"
 	"math"
 	"os"
-	"strings"
 	"time"
-	"unicode/utf8"
 
 	"github.com/gallop-ml/gallop"
 	"github.com/gallop-ml/gallop/amp"
@@ -42,7 +40,7 @@ func main() {
 	log.SetFlags(0)
 	var o options
 	flag.StringVar(&o.model, "model", "distilbert/distilgpt2", "a GPT-2 model's folder, or its `name` on the Hugging Face hub")
-	flag.StringVar(&o.data, "data", "", "the UTF-8 text `file` to train on (required)")
+	flag.StringVar(&o.data, "data", "", "the text `file` to train on (required)")
 	flag.StringVar(&o.export, "export", "", "write the trained model to this `folder` or URL")
 	flag.StringVar(&o.prompt, "prompt", "", "print how the trained model goes on from this `text`")
 	flag.IntVar(&o.ranks, "ranks", 1, "start `N` ranks on this host, unless a launcher has started some")
@@ -80,15 +78,7 @@ func run(ctx context.Context, o options, extra []string) error {
 		return err
 	}
 	return gallop.Run(ctx, gallop.Config{Ranks: o.ranks, Precision: o.precision, Seed: &o.seed},
-		func(ctx context.Context, acc *gallop.Accelerator) error { return train(ctx, acc, o, dir, text) })
-}
-
-func readText(path string) (string, error) {
-	text, err := os.ReadFile(path)
-	if err == nil && !utf8.Valid(text) {
-		err = fmt.Errorf("%s is not UTF-8 text: convert it, with iconv for example", path)
-	}
-	return strings.TrimPrefix(string(text), "\ufeff"), err
+		func(ctx context.Context, acc *gallop.Accelerator) error { return train(ctx, acc, o, dir, string(text)) })
 }
 
 // batch holds sequences, and for each position the token that follows it.

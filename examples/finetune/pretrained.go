@@ -62,7 +62,7 @@ func loadConfig(dir string) (config, error) {
 		EmbeddingDropout: 0.1, AttentionDropout: 0.1, ResidualDropout: 0.1, Activation: "gelu_new", Tied: true, Scaled: true,
 	}
 	path := filepath.Join(dir, configFile)
-	data, err := os.ReadFile(path)
+	data, err := readText(path)
 	if err != nil {
 		return c, err
 	}
@@ -130,7 +130,7 @@ func export(ctx context.Context, model *GPT2, dir, location string) error {
 			return err
 		}
 		for _, name := range slices.Concat([]string{vocabFile, mergesFile, configFile}, optionalFiles) {
-			data, err := os.ReadFile(filepath.Join(dir, name))
+			data, err := readText(filepath.Join(dir, name))
 			if errors.Is(err, fs.ErrNotExist) && slices.Contains(optionalFiles, name) {
 				continue
 			} else if err != nil {

@@ -3,7 +3,6 @@ package main
 import (
 	"encoding/json"
 	"fmt"
-	"os"
 	"path/filepath"
 	"strings"
 
@@ -24,7 +23,7 @@ type tokenizer struct {
 
 func loadTokenizer(dir string, vocabSize int) (tokenizer, error) {
 	path := filepath.Join(dir, vocabFile)
-	data, err := os.ReadFile(path)
+	data, err := readText(path)
 	if err != nil {
 		return tokenizer{}, err
 	}

@@ -10,6 +10,9 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/aten"
 )
@@ -52,11 +55,11 @@ func isLibrarySource(entry fs.DirEntry) bool {
 	return strings.HasSuffix(entry.Name(), ".go") && !strings.HasSuffix(entry.Name(), "_test.go")
 }
 
-// readText returns a file as it is, or joins a folder's files in the order of their names. In a
+// readText returns a file, or joins a folder's files in the order of their names. In a
 // folder it passes over hidden, binary and generated files.
 func readText(path string, wanted func(fs.DirEntry) bool) (text []byte, err error) {
 	if info, err := os.Stat(path); err != nil || !info.IsDir() {
-		return os.ReadFile(path)
+		return readFile(path)
 	}
 	err = fs.WalkDir(os.DirFS(path), ".", func(name string, entry fs.DirEntry, err error) error {
 		if err != nil || name == "." {
@@ -68,11 +71,20 @@ func readText(path string, wanted func(fs.DirEntry) bool) (text []byte, err erro
 		} else if skip || entry.IsDir() {
 			return nil
 		}
-		file, err := os.ReadFile(filepath.Join(path, name))
+		file, err := readFile(filepath.Join(path, name))
 		if head := file[:min(len(file), 1024)]; !bytes.Contains(head, []byte{0}) && !bytes.Contains(head, []byte("DO NOT EDIT")) {
 			text = append(text, file...)
 		}
 		return err
 	})
 	return text, err
+}
+
+// readFile returns a file's bytes as they are, unless it starts with a byte-order mark: then as UTF-8.
+func readFile(path string) ([]byte, error) {
+	file, err := os.ReadFile(path)
+	if err == nil {
+		file, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), file)
+	}
+	return file, err
 }
