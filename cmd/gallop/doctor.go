@@ -7,12 +7,10 @@ import (
 	"io"
 	"os"
 	"path/filepath"
-	"runtime"
 	"strings"
 
 	"github.com/spf13/cobra"
 
-	"github.com/gallop-ml/gallop/csrc"
 	"github.com/gallop-ml/gallop/internal/home"
 	"github.com/gallop-ml/gallop/internal/launch"
 	"github.com/gallop-ml/gallop/internal/native"
@@ -48,7 +46,7 @@ func (r report) row(name, format string, args ...any) {
 }
 
 func (r report) installation() error {
-	r.row("gallop", "%s, sources %s, %s %s/%s", version(), csrc.Hash(), runtime.Version(), runtime.GOOS, runtime.GOARCH)
+	r.row("gallop", "%s", version())
 	if dir, err := home.Dir(); err == nil { // a runtime named by GALLOP_RUNTIME needs none
 		r.row("home", "%s", dir)
 	}

@@ -2,9 +2,12 @@ package main
 
 import (
 	"fmt"
+	"runtime"
 	"runtime/debug"
 
 	"github.com/spf13/cobra"
+
+	"github.com/gallop-ml/gallop/csrc"
 )
 
 func newVersionCommand() *cobra.Command {
@@ -16,9 +19,11 @@ func newVersionCommand() *cobra.Command {
 	}
 }
 
+// version also names the C++ sources, since those decide which runtime the tool installs.
 func version() string {
+	release := "(devel)"
 	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
-		return info.Main.Version
+		release = info.Main.Version
 	}
-	return "(devel)"
+	return fmt.Sprintf("%s, sources %s, %s %s/%s", release, csrc.Hash(), runtime.Version(), runtime.GOOS, runtime.GOARCH)
 }
