@@ -31,13 +31,13 @@ var layers = [][]string{
 }
 
 type pkg struct {
-	ImportPath              string
+	ImportPath, Name, Doc   string
 	Imports, Deps, CgoFiles []string
 }
 
 func packages(t *testing.T) (all []pkg) {
 	t.Helper()
-	output, err := exec.Command("go", "list", "-json=ImportPath,Imports,Deps,CgoFiles", module+"/...").Output()
+	output, err := exec.Command("go", "list", "-json=ImportPath,Name,Doc,Imports,Deps,CgoFiles", module+"/...").Output()
 	require.NoError(t, err)
 	for list := json.NewDecoder(bytes.NewReader(output)); list.More(); {
 		var p pkg
