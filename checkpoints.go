@@ -55,8 +55,26 @@ func (c *Checkpoints) open(ctx context.Context) error {
 	}
 	if err == nil {
 		c.store, c.a.closers = store, append(c.a.closers, store.Close)
+		c.warnOfUnsavedSchedulers()
 	}
 	return err
+}
+
+// A scheduler is easy to forget, since the program never steps it.
+func (c *Checkpoints) warnOfUnsavedSchedulers() {
+	nameOf := func(part any) string {
+		for name, other := range c.state {
+			if other == part {
+				return name
+			}
+		}
+		return ""
+	}
+	for _, scheduler := range c.a.schedulers {
+		if name := nameOf(scheduler.Optimizer()); name != "" && nameOf(scheduler) == "" && c.a.IsMain() {
+			c.a.logger.Warn("an optimizer is saved without its scheduler, so a resumed run will start the schedule again", "optimizer", name)
+		}
+	}
 }
 
 // parts opens the store, and returns everything that goes into a checkpoint.

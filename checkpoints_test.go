@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"context"
 	"fmt"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"strings"
@@ -234,4 +235,21 @@ func TestASecondInterruptEndsALoneProcess(t *testing.T) {
 		require.NoError(t, cmd.Process.Signal(syscall.SIGINT))
 	}
 	require.ErrorContains(t, cmd.Wait(), "exit status 130")
+}
+
+func TestASchedulerThatIsLeftOutIsNamed(t *testing.T) {
+	for _, included := range []bool{false, true} {
+		var log strings.Builder
+		run(t, gallop.Config{Logger: slog.New(slog.NewTextHandler(&log, nil))}, func(ctx context.Context, acc *gallop.Accelerator) {
+			model, opt := prepareLine(ctx, t, acc, 1)
+			scheduler := optim.NewScheduler(opt, optim.Cosine{Steps: 30})
+			require.NoError(t, acc.Prepare(ctx, scheduler))
+			state := checkpoint.State{"model": model, "opt": opt}
+			if included {
+				state["schedule"] = scheduler
+			}
+			must(acc.Checkpoints(t.TempDir(), state).Resume(ctx))(t)
+		})
+		require.Equal(t, !included, strings.Contains(log.String(), "optimizer=opt"), log.String())
+	}
 }

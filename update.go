@@ -21,10 +21,11 @@ type update struct {
 
 	unsynced []optim.Optimizer // may have gradients that were only accumulated; this outlasts an update
 	unscaled []optim.Optimizer
+	earlier  int               // how many of those were unscaled before the last backward pass
 	dropped  []optim.Optimizer // lost their gradients after the scaler had divided them
 }
 
-func (u *update) end() { u.begun, u.unscaled, u.dropped = false, u.unscaled[:0], nil }
+func (u *update) end() { u.begun, u.unscaled, u.earlier, u.dropped = false, u.unscaled[:0], 0, nil }
 
 // Autocast runs a forward pass and its loss in the run's precision, on this goroutine. To switch it
 // off for a part, use [amp.Autocast] with [amp.Float32].
@@ -43,15 +44,16 @@ func (a *Accelerator) NoSync(f func() error) (err error) {
 // Backward scales a loss, adds its gradients to those of the parameters, and outside
 // [Accelerator.NoSync] averages them across ranks. A rank that has no data passes nil.
 func (a *Accelerator) Backward(ctx context.Context, loss *torch.Tensor) error {
-	if a.update.begun, a.update.unsynced = true, a.update.unsynced[:0]; a.update.noSync {
-		a.update.unsynced = append(a.update.unsynced, a.optimizers...)
+	u := &a.update
+	if u.begun, u.earlier, u.unsynced = true, len(u.unscaled), u.unsynced[:0]; u.noSync {
+		u.unsynced = append(u.unsynced, a.optimizers...)
 	}
 	return attempt.Do(func() error {
 		scaled := a.scaler.Scale(loss)
 		if scaled != loss {
 			defer scaled.Free()
 		}
-		return a.strategy.Backward(ctx, scaled, !a.update.noSync)
+		return a.strategy.Backward(ctx, scaled, !u.noSync)
 	})
 }
 
@@ -82,10 +84,16 @@ func (a *Accelerator) checkReady(call string, opt optim.Optimizer) error {
 }
 
 // Unscale makes an optimizer's gradients the true ones, to look at or to change. Clipping and
-// [Accelerator.Step] do so by themselves, and doing so again in one update does nothing.
+// [Accelerator.Step] do so by themselves, and doing so again with no Backward between does nothing.
 func (a *Accelerator) Unscale(ctx context.Context, opt optim.Optimizer) error {
-	if err := a.checkReady("Unscale", opt); err != nil || slices.Contains(a.update.unscaled, opt) {
+	if err := a.checkReady("Unscale", opt); err != nil {
 		return err
+	}
+	if i := slices.Index(a.update.unscaled, opt); i >= 0 {
+		if i < a.update.earlier && a.scaler.Enabled() {
+			return errors.New("a Backward may have added scaled gradients to unscaled ones: unscale or clip only after the last Backward of an update")
+		}
+		return nil
 	}
 	if err := a.scaler.Unscale(ctx, opt); err != nil {
 		return err

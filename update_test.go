@@ -76,3 +76,14 @@ func TestTickRefusesALoopThatNeverCallsUpdate(t *testing.T) {
 		require.ErrorContains(t, acc.Checkpoints(t.TempDir(), checkpoint.State{"model": model}).Tick(ctx), "Update")
 	})
 }
+
+func TestClippingEachMicroBatchIsRefusedInFloat16(t *testing.T) {
+	run(t, scaled, func(ctx context.Context, acc *gallop.Accelerator) {
+		model, opt := prepareLine(ctx, t, acc, 1)
+		require.NoError(t, acc.Backward(ctx, model.loss([]float32{1})))
+		must(acc.ClipGradNorm(ctx, opt, 5))(t)
+		require.NoError(t, acc.Backward(ctx, model.loss([]float32{1}))) // adds 1024 to 1
+		_, err := acc.ClipGradNorm(ctx, opt, 5)
+		require.ErrorContains(t, err, "after the last Backward")
+	})
+}

@@ -18,8 +18,8 @@ import (
 )
 
 // Resume loads the newest whole checkpoint into state, and describes it. If the folder has none at
-// all, it returns nil and no error. A damaged one is named in a warning and passed over, and if all
-// are damaged, that is an error.
+// all, it only checks that state could be saved, and returns nil. A damaged one is named in a warning
+// and passed over, and if all are damaged, that is an error.
 //
 // The checkpoint must have just the parts that state has. If any part on any rank cannot be loaded,
 // every part on every rank is left as it was.
@@ -31,6 +31,12 @@ func (s *Store) Resume(ctx context.Context, state State) (*Info, error) {
 		s.bad[dir] = true
 		s.logger.Warn("passing over a damaged checkpoint", "error", err)
 	})
+	if err == nil && info == nil { // better now than at the first save, when there is work to lose
+		err = attempt.InScope(func() error {
+			_, err := s.collect(ctx, slices.Sorted(maps.Keys(state)), state)
+			return err
+		})
+	}
 	if err != nil {
 		return nil, fmt.Errorf("resuming from %s: %w", s.location, err)
 	}

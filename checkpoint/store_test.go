@@ -281,3 +281,8 @@ func TestRanksAgreeAndResumeAtAnotherWorldSize(t *testing.T) {
 		own.require(t, 10+g.Rank()%2)
 	})
 }
+
+func TestAFreshRunLearnsAtOnceThatItCannotBeSaved(t *testing.T) {
+	_, err := open(t, alone(t), t.TempDir()).Resume(t.Context(), checkpoint.State{"n": new(1)})
+	require.ErrorContains(t, err, "checkpoint.Value")
+}
