@@ -17,7 +17,10 @@ const (
 	KernelsPyTorch KernelSet = "pytorch"
 )
 
-var kernelSet atomic.Pointer[KernelSet]
+var (
+	kernelSet   atomic.Pointer[KernelSet]
+	enableTuned = native.NewFunc("tuned.enable") // returns the setting before
+)
 
 // Kernels returns the choice in force: that of [WithKernels], or else GALLOP_KERNELS.
 func Kernels() KernelSet {
@@ -36,6 +39,7 @@ func Kernels() KernelSet {
 // WithKernels makes the choice for the whole process while f runs.
 func WithKernels(set KernelSet, f func()) {
 	set.check("WithKernels")
+	defer enableTuned.Call(enableTuned.Call(set == KernelsTuned).Bool(0))
 	defer kernelSet.Store(kernelSet.Swap(&set))
 	f()
 }

@@ -8,7 +8,9 @@
 #include <atomic>
 #include <bit>
 #include <chrono>
+#include <cstdlib>
 #include <list>
+#include <memory>
 #include <mutex>
 #include <unordered_map>
 
@@ -28,6 +30,7 @@ constexpr auto kMaxIdle = std::chrono::seconds(10);
 struct alignas(64) Header {
   size_t size;
   size_t capacity;
+  void* start;  // of a small block, as malloc gave it
 };
 
 std::atomic<int64_t> live_bytes{0};
@@ -60,6 +63,17 @@ Header* obtain(size_t capacity, Header* spare) {
 void discard(Header* block) {
   if (!is_mapped(block->capacity)) return c10::free_cpu(block);
   munmap(block, sizeof(Header) + block->capacity);
+}
+
+// Aligns by hand, because posix_memalign passes by malloc's fast paths.
+Header* obtain_small(size_t capacity) {
+  size_t space = alignof(Header) + sizeof(Header) + capacity;
+  void* const start = std::malloc(space);
+  TORCH_CHECK_WITH(OutOfMemoryError, start != nullptr, "out of memory: cannot allocate ", capacity,
+                   " bytes");
+  void* aligned = start;
+  std::align(alignof(Header), sizeof(Header) + capacity, aligned, space);
+  return new (aligned) Header{0, capacity, start};
 }
 
 // Idle and used blocks together stay within an eighth, plus kSlack, of the most ever in use.
@@ -139,7 +153,7 @@ void deallocate(void* data) {
   if (data == nullptr) return;
   Header* block = static_cast<Header*>(data) - 1;
   live_bytes.fetch_sub(static_cast<int64_t>(block->size), std::memory_order_relaxed);
-  block->capacity < kSmallestCached ? c10::free_cpu(block) : cache().give(block);
+  block->capacity < kSmallestCached ? std::free(block->start) : cache().give(block);
 }
 
 class Allocator final : public c10::Allocator {
@@ -148,10 +162,9 @@ class Allocator final : public c10::Allocator {
     if (size == 0) return {nullptr, nullptr, deallocate, c10::kCPU};
     TORCH_CHECK(size < size_t{1} << 62, "cannot allocate ", size, " bytes");
     const size_t capacity = capacity_for(size);
-    Header* block = capacity < kSmallestCached
-                        ? static_cast<Header*>(c10::alloc_cpu(sizeof(Header) + capacity))
-                        : cache().take(capacity);
-    *block = {size, capacity};
+    Header* block = capacity < kSmallestCached ? obtain_small(capacity) : cache().take(capacity);
+    block->size = size;
+    block->capacity = capacity;
     live_bytes.fetch_add(static_cast<int64_t>(size), std::memory_order_relaxed);
     return {block + 1, block + 1, deallocate, c10::kCPU};
   }

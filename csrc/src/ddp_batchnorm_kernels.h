@@ -2,26 +2,20 @@
 #pragma once
 
 #include <ATen/OpMathType.h>
-#include <ATen/Parallel.h>
-#include <ATen/TensorIterator.h>
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/arange.h>
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
 #include <numeric>
 #include <vector>
 
+#include "loops.h"
+
 namespace gallop::ddp {
 
 // At -O2, a loop becomes vector instructions if its length is a multiple of this, and its pointers
-// are restricted arguments. AVX2 without FMA gives the same bits as SSE2.
+// are restricted arguments.
 constexpr int kLanes = 16;
-#if defined(__x86_64__) && !defined(__clang__)
-#define GALLOP_VECTORIZED [[gnu::target_clones("avx2", "default")]]
-#else
-#define GALLOP_VECTORIZED [[gnu::noinline]]
-#endif
 
 // A dense tensor's memory as [outer, channels, inner]. With channels last, inner is 1.
 struct Extent {
@@ -32,21 +26,6 @@ struct Extent {
 
   int64_t channels, inner, outer;
 };
-
-// Runs tasks on libtorch's threads. at::parallel_for would not, as the shim links no OpenMP.
-template <class Task>
-void parallelFor(int64_t tasks, int64_t total_elements, const Task& task) {
-  if (total_elements < at::internal::GRAIN_SIZE || at::get_num_threads() == 1) {
-    for (int64_t n = 0; n < tasks; ++n) task(n);
-    return;
-  }
-  const at::Tensor numbers = at::arange(tasks, at::kLong);
-  at::TensorIteratorConfig().add_const_input(numbers).build().for_each(
-      [&](char** data, const int64_t*, int64_t count, int64_t) {
-        for (int64_t n = 0; n < count; ++n) task(reinterpret_cast<int64_t*>(data[0])[n]);
-      },
-      /*grain_size=*/1);
-}
 
 template <class T>
 double widen(T value) {

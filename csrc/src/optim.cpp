@@ -9,6 +9,7 @@
 #include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/_fused_sgd.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/hardshrink.h>
 #include <c10/core/GradMode.h>
 
 #include <cmath>
@@ -95,6 +96,19 @@ struct Batch {
   Flag found_inf;
 };
 
+// Where the gradient stays zero, as behind a dead ReLU, Adam's moments decay to denormal numbers
+// and stick there, and many CPUs are far slower on those. So moments that are nearly there, and far
+// too small to move a weight, become zero. The step count says when, which a resumed run repeats.
+void flush_moments(const Tensors& means, const Tensors& squares, const Tensors& steps, double eps) {
+  constexpr float kEvery = 32;
+  if (!means[0].is_cpu() || eps < 1e-12) return;
+  for (size_t i = 0; i < steps.size(); ++i) {
+    if (std::fmod(*steps[i].const_data_ptr<float>(), kEvery) != 0) continue;
+    at::hardshrink_outf(means[i], 1e-30, const_cast<Tensor&>(means[i]));
+    at::hardshrink_outf(squares[i], 1e-36, const_cast<Tensor&>(squares[i]));
+  }
+}
+
 const Definitions kDefinitions{[] {
   define("optim.kinds", [](const Tensors& params) {
     std::vector<int64_t> kinds;
@@ -126,6 +140,8 @@ const Definitions kDefinitions{[] {
       at::_fused_adam_(params, batch.grads, means, squares, maxima, steps, lr, beta1, beta2, decay,
                        eps, !maxima.empty(), maximize, std::nullopt, batch.found_inf);
     }
+    if (!skip || (params[0].is_cpu() && !skip->is_nonzero()))
+      flush_moments(means, squares, steps, eps);
   });
   define("optim.adagrad",
          [](const Tensors& params, const Tensors& sums, const Tensors& steps, const Flag& skip,

@@ -175,3 +175,23 @@ func TestStepInvalidatesAGraphThatNeedsTheOldWeights(t *testing.T) {
 		require.ErrorContains(t, torch.Try(func() { loss.Backward() }), "modified by an inplace operation")
 	})
 }
+
+// Left alone, the mean would stick at the smallest denormal number, which is slow to compute with.
+func TestFusedAdamFlushesMomentsThatHaveDecayed(t *testing.T) {
+	torch.WithKernels(torch.KernelsTuned, func() {
+		w := torch.Ones([]int{3}).SetRequiresGrad(true)
+		opt := optim.NewAdamW([]torch.NamedTensor{{Name: "w", Tensor: w}}, 1e-3)
+		w.SetGrad(torch.FromSlice([]float32{1, 1e-20, float32(math.NaN())}))
+		opt.Step()
+		w.SetGrad(torch.FromSlice([]float32{0, 1e-20, 0}))
+		for range 1000 {
+			opt.Step()
+		}
+		state, err := opt.State()
+		require.NoError(t, err)
+		means := torch.ToSlice[float32](state.Tensors["w.exp_avg"])
+		assert.Zero(t, means[0])
+		assert.InEpsilon(t, 1e-20, means[1], 1e-3)
+		assert.True(t, math.IsNaN(float64(means[2])))
+	})
+}
