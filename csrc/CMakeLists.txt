@@ -31,7 +31,22 @@ file(CONFIGURE OUTPUT source_hash.cpp CONTENT "extern const char kSourceHash[] =
 
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(gallop SHARED ${sources} "${CMAKE_CURRENT_BINARY_DIR}/source_hash.cpp")
+
+# libtorch's headers take far longer to compile than these files, so the files go in a few batches.
+# A name that is private to one file must therefore be unique in its batch.
+foreach(source IN LISTS sources)
+  set(batch core)
+  if(source MATCHES "/(ddp|tuned)[^/]*$")
+    set(batch ${CMAKE_MATCH_1})
+  elseif(source MATCHES "/(dist|shm|nccl|cuda)[^/]*$")
+    set(batch dist)
+  endif()
+  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${batch})
+endforeach()
+
 set_target_properties(gallop PROPERTIES
+  UNITY_BUILD ON
+  UNITY_BUILD_MODE GROUP
   CXX_STANDARD 20
   CXX_STANDARD_REQUIRED ON
   CXX_SCAN_FOR_MODULES OFF

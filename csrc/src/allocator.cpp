@@ -176,7 +176,8 @@ class Allocator final : public c10::Allocator {
   }
 };
 
-const Definitions kDefinitions{[] { define("memory.cpu_bytes", [] { return cpu_bytes(); }); }};
+const Definitions kAllocatorFunctions{
+    [] { define("memory.cpu_bytes", [] { return cpu_bytes(); }); }};
 
 }  // namespace
 

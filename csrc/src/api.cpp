@@ -125,7 +125,7 @@ struct Pending {
   std::optional<std::string> error = "the Go function ended without a result";
 };
 
-const Definitions kDefinitions{[] {
+const Definitions kApiFunctions{[] {
   // Takes a Pending, then an error message or none, then the results. Go's handles are valid only
   // during this call, so the results are read here.
   define_raw("callback.finish", [](Reader& in, Writer&) {

@@ -51,7 +51,7 @@ at::ScalarType current(at::DeviceType device) {
   return marked && dtype == at::kBFloat16 ? at::kFloat8_e4m3fn : dtype;
 }
 
-const Definitions kDefinitions{[] {
+const Definitions kAutocastFunctions{[] {
   define("autocast.enter", [](at::Device device, at::ScalarType dtype) {
     if (dtype == at::kFloat && !autocast::is_autocast_available(device.type())) {
       return std::shared_ptr<Autocast>();

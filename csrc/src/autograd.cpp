@@ -10,13 +10,6 @@ using at::Tensor;
 using Tensors = std::vector<Tensor>;
 using Seeds = std::vector<std::optional<Tensor>>;
 
-// libtorch takes an undefined tensor to mean "ones, for a scalar".
-Tensors undefined_for_none(const Seeds& seeds) {
-  Tensors tensors;
-  for (const auto& seed : seeds) tensors.push_back(seed.value_or(Tensor()));
-  return tensors;
-}
-
 // libtorch's C++ API, unlike Python's, takes any tensor as a gradient and trusts it later.
 void set_grad(const Tensor& tensor, const std::optional<Tensor>& grad) {
   if (grad) {
@@ -30,7 +23,7 @@ void set_grad(const Tensor& tensor, const std::optional<Tensor>& grad) {
   tensor.mutable_grad() = grad.value_or(Tensor());
 }
 
-const Definitions kDefinitions{[] {
+const Definitions kAutogradFunctions{[] {
   define("autograd.requires_grad", [](const Tensor& t) { return t.requires_grad(); });
   define("autograd.set_requires_grad", [](const Tensor& t, bool on) {
     TORCH_CHECK(!on || t.is_floating_point() || t.is_complex(),

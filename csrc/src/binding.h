@@ -1,6 +1,6 @@
 // Makes C++ functions callable from Go. A source file lists its own:
 //
-//   const Definitions kDefinitions{[] {
+//   const Definitions kTensorFunctions{[] {
 //     define("tensor.sizes", [](const at::Tensor& t) { return t.sizes(); });
 //   }};
 //
@@ -37,6 +37,14 @@ void define_with(const char* name, Lambda lambda, Result (Lambda::*)(Params...) 
 template <class Lambda>
 void define(const char* name, Lambda lambda) {
   define_with(name, lambda, &Lambda::operator());
+}
+
+// libtorch's lists have an undefined tensor where Go's have nil.
+inline std::vector<at::Tensor> undefined_for_none(
+    const std::vector<std::optional<at::Tensor>>& list) {
+  std::vector<at::Tensor> tensors;
+  for (const auto& tensor : list) tensors.push_back(tensor.value_or(at::Tensor()));
+  return tensors;
 }
 
 // Runs its argument when the library is loaded.

@@ -9,7 +9,7 @@
 namespace gallop {
 namespace {
 
-bool is_plain(const at::Tensor& t) {
+bool is_row_of_bytes(const at::Tensor& t) {
   return t.is_cpu() && t.layout() == at::kStrided && !t.is_nested() && !t.is_quantized() &&
          !t.requires_grad() && !t.is_conj() && !t.is_neg() && !t._is_zerotensor() &&
          t.has_storage() && t.is_contiguous() &&
@@ -21,7 +21,7 @@ std::optional<at::Tensor> stack_plain(const std::vector<at::Tensor>& rows) {
   if (rows.empty()) return std::nullopt;
   const at::Tensor& first = rows.front();
   for (const at::Tensor& row : rows) {
-    if (!is_plain(row) || row.dtype() != first.dtype() || row.sizes() != first.sizes()) {
+    if (!is_row_of_bytes(row) || row.dtype() != first.dtype() || row.sizes() != first.sizes()) {
       return std::nullopt;
     }
   }
@@ -38,7 +38,7 @@ std::optional<at::Tensor> stack_plain(const std::vector<at::Tensor>& rows) {
   return stacked;
 }
 
-const Definitions kDefinitions{[] {
+const Definitions kCollateFunctions{[] {
   define("collate.stack_plain",
          [](const std::vector<at::Tensor>& rows) { return stack_plain(rows); });
 }};

@@ -95,7 +95,7 @@ void defineMemory() {
   });
 }
 
-const Definitions kDefinitions{[] {
+const Definitions kCudaFunctions{[] {
   defineDevices();
   defineStreams();
   defineMemory();

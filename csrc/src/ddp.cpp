@@ -142,7 +142,7 @@ void broadcast(dist::Communicator& group, const Tensors& tensors) {
   if (!batch.empty()) broadcastTogether(group, batch, bytes);
 }
 
-const Definitions kDefinitions{[] {
+const Definitions kDdpFunctions{[] {
   define("ddp.backward", [](const std::vector<std::shared_ptr<Synchronizer>>& models,
                             const std::optional<at::Tensor>& loss, bool sync,
                             bool overlap) { return backward(models, loss, sync, overlap); });

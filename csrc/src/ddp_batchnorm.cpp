@@ -188,7 +188,7 @@ void check(const Tensor& x, std::initializer_list<Optional> per_channel) {
   }
 }
 
-const Definitions kDefinitions{[] {
+const Definitions kDdpBatchnormFunctions{[] {
   define("ddp.batch_norm", [](std::shared_ptr<dist::Group> group, const Tensor& x,
                               const Optional& weight, const Optional& bias, Optional running_mean,
                               Optional running_var, double momentum, double eps) {

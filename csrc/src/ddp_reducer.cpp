@@ -149,7 +149,7 @@ class Replica : public Synchronizer {
 
 using GroupRef = const std::shared_ptr<dist::Group>&;
 
-const Definitions kDefinitions{[] {
+const Definitions kDdpReducerFunctions{[] {
   define_raw("ddp.replicate", [](Reader& in, Writer& out) {
     const std::shared_ptr<Synchronizer> replica = std::make_shared<Replica>(in);
     replica->begin();

@@ -257,7 +257,7 @@ class Shards : public Synchronizer {
   dist::WorkPtr in_flight_;
 };
 
-const Definitions kDefinitions{[] {
+const Definitions kDdpShardsFunctions{[] {
   define_raw("ddp.shard", [](Reader& in, Writer& out) {
     const auto shards = std::make_shared<Shards>(in);
     shards->begin();

@@ -138,7 +138,7 @@ void defineOperations() {
   });
 }
 
-const Definitions kDefinitions{[] {
+const Definitions kDistFunctions{[] {
   defineStore();
   defineGroup();
   defineOperations();

@@ -11,12 +11,6 @@ using torch::autograd::AutogradContext;
 using Tensors = std::vector<Tensor>;
 using MaybeTensors = std::vector<std::optional<Tensor>>;
 
-Tensors undefined_for_none(const MaybeTensors& list) {
-  Tensors tensors;
-  for (const auto& tensor : list) tensors.push_back(tensor.value_or(Tensor()));
-  return tensors;
-}
-
 // What a forward pass has said about its tensors. Go fills it in, so it holds no raw context.
 struct Marks {
   Tensors saved, dirty, non_differentiable;
@@ -59,7 +53,7 @@ struct GoFunction : torch::autograd::Function<GoFunction> {
   }
 };
 
-const Definitions kDefinitions{[] {
+const Definitions kFunctionFunctions{[] {
   define("function.apply",
          [](const Tensors& inputs, Callback forward, Callback backward, bool zero_grads) {
            const Passes passes{std::move(forward), std::move(backward), zero_grads};

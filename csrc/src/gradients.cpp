@@ -93,7 +93,7 @@ Tensor unscale(const Tensors& params, const Tensor& scale) {
   return overflow;
 }
 
-const Definitions kDefinitions{[] {
+const Definitions kGradientsFunctions{[] {
   define("gradients.norm", [](const Tensors& params, double order) { return norm(params, order); });
   define("gradients.clip", [](const Tensors& params, double limit, const Tensor& total) {
     clip(params, limit, total);

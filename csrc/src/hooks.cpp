@@ -72,7 +72,7 @@ struct Registration {
   uint64_t id;
 };
 
-const Definitions kDefinitions{[] {
+const Definitions kHooksFunctions{[] {
   define("autograd.grad_fn", [](const Tensor& tensor) {
     return tensor.grad_fn() ? tensor.grad_fn()->name() : std::string();
   });

@@ -42,7 +42,7 @@ std::vector<TensorIndex> read_indices(Reader& in) {
   return indices;
 }
 
-const Definitions kDefinitions{[] {
+const Definitions kIndexingFunctions{[] {
   define_raw("tensor.index", [](Reader& in, Writer& out) {
     const auto tensor = in.read<at::Tensor>();
     out.write(tensor.index(read_indices(in)));

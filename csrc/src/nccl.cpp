@@ -51,7 +51,7 @@ std::shared_ptr<BackendPtr> connect(const std::shared_ptr<Store>& store, const s
 }
 #endif
 
-const Definitions kDefinitions{[] {
+const Definitions kNcclFunctions{[] {
 #ifdef USE_C10D_NCCL
   // Major, minor and patch, 16 bits each; 0 without NCCL.
   define("nccl.version", [] { return torch::cuda::nccl::version(); });

@@ -241,7 +241,7 @@ void write_parameters(Writer& out, const std::vector<c10::Argument>& parameters)
   }
 }
 
-const Definitions kDefinitions{[] {
+const Definitions kOperatorsFunctions{[] {
   define_raw("operators.schemas", [](Reader&, Writer& out) {
     auto& dispatcher = c10::Dispatcher::singleton();
     for (const auto& name : dispatcher.getAllOpNames()) {

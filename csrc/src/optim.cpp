@@ -109,7 +109,7 @@ void flush_moments(const Tensors& means, const Tensors& squares, const Tensors& 
   }
 }
 
-const Definitions kDefinitions{[] {
+const Definitions kOptimFunctions{[] {
   define("optim.kinds", [](const Tensors& params) {
     std::vector<int64_t> kinds;
     for (const Tensor& param : params) kinds.push_back(kind_of(param));

@@ -153,7 +153,8 @@ void range(const Arguments& args) {
 }
 
 // A sparse tensor with an index out of range would corrupt memory at its first use.
-const Definitions kDefinitions{[] { at::globalContext().setCheckSparseTensorInvariants(true); }};
+const Definitions kPreconditionsFunctions{
+    [] { at::globalContext().setCheckSparseTensorInvariants(true); }};
 
 }  // namespace
 

@@ -13,7 +13,7 @@ using torch::profiler::impl::ActivityType;
 using torch::profiler::impl::ProfilerConfig;
 using torch::profiler::impl::ProfilerState;
 
-const Definitions kDefinitions{[] {
+const Definitions kProfilerFunctions{[] {
   define("profiler.start", [] {
     const ProfilerConfig config(ProfilerState::KINETO, /*report_input_shapes=*/true);
     std::set<ActivityType> activities{ActivityType::CPU};

@@ -214,7 +214,7 @@ std::shared_ptr<Drop> begin_region(Callback function,
   return std::make_shared<Drop>(std::move(region));
 }
 
-const Definitions kDefinitions{[] {
+const Definitions kRecomputeFunctions{[] {
   torch::autograd::set_default_engine_stub([]() -> torch::autograd::Engine& {
     static auto* engine = new Engine;
     return *engine;

@@ -40,7 +40,7 @@ auto memory_of(const at::Tensor& tensor) {
                     reinterpret_cast<uintptr_t>(tensor.mutable_data_ptr()), tensor.nbytes());
 }
 
-const Definitions kDefinitions{[] {
+const Definitions kTensorFunctions{[] {
   using at::Tensor;
   define("tensor.from_go", [](Bytes bytes, const std::vector<int64_t>& shape,
                               at::ScalarType dtype) { return from_go(bytes, shape, dtype); });

@@ -67,7 +67,7 @@ struct Serial {
   }
 };
 
-const Definitions kDefinitions{[] {
+const Definitions kThreadsFunctions{[] {
   define("threads.count", [] { return at::get_num_threads(); });
   define("threads.set_count", [](int count) {
     const int previous = thread.serial > 0 ? thread.parallel_count : at::get_num_threads();

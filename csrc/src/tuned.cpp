@@ -20,7 +20,7 @@ struct Silence final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
 
-const Definitions kDefinitions{
+const Definitions kTunedFunctions{
     [] { define("tuned.enable", [](bool on) { return is_enabled.exchange(on); }); }};
 
 }  // namespace

@@ -118,7 +118,7 @@ Tensor& bernoulli(Tensor& self, double p, std::optional<at::Generator> generator
   return self;
 }
 
-const Overrides kOverrides{
+const Overrides kBernoulliKernels{
     [](torch::Library& aten) { aten.impl("bernoulli_.float", TORCH_FN(bernoulli)); }};
 
 }  // namespace

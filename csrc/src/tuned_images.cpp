@@ -118,7 +118,7 @@ std::tuple<Tensor, Tensor, Tensor> batch_norm(const Tensor& x, const Optional& w
           mean, inverse_deviation};
 }
 
-const Overrides kOverrides{[](torch::Library& aten) {
+const Overrides kImagesKernels{[](torch::Library& aten) {
   aten.impl("max_pool2d_with_indices", TORCH_FN(max_pool));
   aten.impl("native_batch_norm", TORCH_FN(batch_norm));
 }};

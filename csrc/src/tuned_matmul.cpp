@@ -121,13 +121,13 @@ Tensor bmm(const Tensor& a, const Tensor& b) {
   return at::cpu::bmm(a.to(at::kFloat), b.to(at::kFloat)).to(a.dtype());
 }
 
-const Overrides kOverrides{[](torch::Library& aten) {
+const Overrides kMatmulKernels{[](torch::Library& aten) {
   aten.impl("mm", TORCH_FN(mm));
   aten.impl("addmm", TORCH_FN(addmm));
   aten.impl("bmm", TORCH_FN(bmm));
 }};
 
-const Definitions kDefinitions{[] {
+const Definitions kTunedMatmulFunctions{[] {
   define("tuned.force_matmul", [](bool on) {
     forced = on;
     return onednn_works();

@@ -10,7 +10,7 @@ auto view_of(const at::Tensor& tensor) {
                     tensor.storage_offset(), tensor.is_conj(), tensor.is_neg());
 }
 
-const Definitions kDefinitions{
+const Definitions kViewsFunctions{
     [] { define("views.identity", [](const at::Tensor& t) { return view_of(t); }); }};
 
 }  // namespace
