@@ -52,6 +52,7 @@ type Accelerator struct {
 // caller must call [Accelerator.Close]. Most programs use [Run] instead.
 func New(ctx context.Context, config Config) (*Accelerator, error) {
 	a := &Accelerator{precision: config.Precision, seed: defaultSeed, sameRandomness: config.SameRandomness}
+	a.metrics.resumedAt = -1
 	if config.Seed != nil {
 		a.seed = *config.Seed
 	}
@@ -86,7 +87,10 @@ func (a *Accelerator) start(ctx context.Context, config Config) error {
 		return err
 	}
 
-	config.Dist.Device, config.Dist.Logger = a.device, a.logger
+	if asked := config.Dist.Device; asked != torch.CPU && asked != a.device {
+		return fmt.Errorf("Config.Dist.Device is %v, but the run's device is %v: set Config.Device instead", asked, a.device)
+	}
+	config.Dist.Device, config.Dist.Logger = a.device, cmp.Or(config.Dist.Logger, a.logger)
 	if a.group, err = dist.Init(ctx, config.Dist); err != nil {
 		return err
 	}

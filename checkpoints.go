@@ -80,7 +80,7 @@ func (c *Checkpoints) warnOfUnsavedSchedulers() {
 // parts opens the store, and returns everything that goes into a checkpoint.
 func (c *Checkpoints) parts(ctx context.Context) (checkpoint.State, error) {
 	a := c.a
-	if a.update.begun || len(a.update.unsynced) > 0 {
+	if a.update.unfinished() {
 		return nil, errors.New("no checkpoint can be saved or loaded while gradients are half accumulated: finish the update with Step and Update first")
 	}
 	parts := checkpoint.State{randomPart: checkpoint.PerRank(rng.Default()), scalerPart: a.scaler}
@@ -140,8 +140,8 @@ func (c *Checkpoints) load(ctx context.Context, read func(checkpoint.State) (*ch
 // Tick goes after each update. It saves if a save is due. If any rank has been asked to stop, all
 // save that same step, and get [ErrStopped]. It costs one small exchange.
 func (c *Checkpoints) Tick(ctx context.Context) error {
-	if c.a.update.begun { // now, rather than when a signal has come and nothing can be saved
-		return errors.New("Tick was called in the middle of an update: call it after Update")
+	if c.a.update.unfinished() { // now, rather than when a signal has come and nothing can be saved
+		return errors.New("Tick was called in the middle of an update: call it after Update, and not between batches that NoSync accumulates")
 	}
 	if err := c.open(ctx); err != nil {
 		return err

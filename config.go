@@ -2,6 +2,7 @@ package gallop
 
 import (
 	"log/slog"
+	"time"
 
 	"github.com/gallop-ml/gallop/amp"
 	"github.com/gallop-ml/gallop/torch"
@@ -33,11 +34,13 @@ type Config struct {
 	// Strategy is how ranks train together. nil means [Local] for one rank, and for several,
 	// ddp.NewStrategy with its defaults.
 	Strategy Strategy
-	// Dist holds the backend and the timeout. Its Device and Logger are filled in.
+	// Dist holds the backend and the timeout. Its Device is filled in, as is its Logger if that is nil.
 	Dist dist.Config
 	// Ranks, if above 1 or [EachGPU], makes [Run] start that many ranks on this host. It has no effect
 	// under a launcher.
 	Ranks int
+	// Grace is how long those ranks get to save after SIGTERM or SIGINT. Zero means 30 seconds.
+	Grace time.Duration
 
 	// LogDir, if set, is the folder where [Accelerator.Log] writes JSON Lines and TensorBoard files.
 	LogDir string

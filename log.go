@@ -13,7 +13,7 @@ import (
 // metrics holds the main rank's trackers.
 type metrics struct {
 	trackers  []*tracker
-	resumedAt int
+	resumedAt int // -1 for a fresh run
 }
 
 type tracker struct {

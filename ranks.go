@@ -56,13 +56,13 @@ func (a *Accelerator) Mean(ctx context.Context, sum float64, count int) (float64
 	return totals[0] / totals[1], nil
 }
 
-// Gather joins every rank's rows along the first dimension, in rank order, on every rank. The ranks
+// AllGather joins every rank's rows along the first dimension, in rank order, on every rank. The ranks
 // may have different numbers of rows, and one that has none may pass nil. A tensor with no dimensions
 // is one row. If all pass nil, so is the result.
-func (a *Accelerator) Gather(ctx context.Context, rows *torch.Tensor) (all *torch.Tensor, err error) {
+func (a *Accelerator) AllGather(ctx context.Context, rows *torch.Tensor) (all *torch.Tensor, err error) {
 	err = attempt.Do(func() (err error) {
 		all = torch.Tidy(func() (all *torch.Tensor) {
-			all, err = a.gather(ctx, rows)
+			all, err = a.allGather(ctx, rows)
 			return all
 		})
 		return err
@@ -70,9 +70,10 @@ func (a *Accelerator) Gather(ctx context.Context, rows *torch.Tensor) (all *torc
 	return all, err
 }
 
-func (a *Accelerator) gather(ctx context.Context, rows *torch.Tensor) (*torch.Tensor, error) {
+func (a *Accelerator) allGather(ctx context.Context, rows *torch.Tensor) (*torch.Tensor, error) {
 	type kind struct {
 		DType torch.DType
+		Count int
 		Row   []int
 		OnCPU bool
 	}
@@ -81,27 +82,35 @@ func (a *Accelerator) gather(ctx context.Context, rows *torch.Tensor) (*torch.Te
 		if rows = rows.Detach(); rows.Dim() == 0 {
 			rows = rows.Unsqueeze(0)
 		}
-		mine = kind{rows.DType(), rows.Shape()[1:], rows.Device() == torch.CPU}
+		mine = kind{rows.DType(), rows.Size(0), rows.Shape()[1:], rows.Device() == torch.CPU}
 	}
 	kinds, err := dist.AllGatherValues(ctx, a.group, mine)
 	first := slices.IndexFunc(kinds, func(k kind) bool { return k.DType != 0 })
 	if first < 0 {
 		return nil, err
 	}
-	want := kinds[first]
+	want, most := kinds[first], 0
 	for rank, k := range kinds {
+		most = max(most, k.Count)
 		if k.DType != 0 && (k.DType != want.DType || !slices.Equal(k.Row, want.Row)) {
-			return nil, fmt.Errorf("Gather: a row is %v%v on rank %d, but %v%v on rank %d", want.DType, want.Row, first, k.DType, k.Row, rank)
+			return nil, fmt.Errorf("AllGather: a row is %v%v on rank %d, but %v%v on rank %d", want.DType, want.Row, first, k.DType, k.Row, rank)
 		}
 	}
-	if rows == nil {
-		if rows = torch.Empty(append([]int{0}, want.Row...), want.DType); !want.OnCPU {
-			rows = rows.To(a.device)
-		}
+	device := a.device
+	if want.OnCPU {
+		device = torch.CPU
 	}
-	parts, err := a.group.AllGather(ctx, rows)
+	// With checks off, a group gathers only equal shapes.
+	padded := torch.Empty(append([]int{most}, want.Row...), want.DType, device)
+	if rows != nil {
+		padded.Narrow(0, 0, mine.Count).CopyInPlace(rows)
+	}
+	parts, err := a.group.AllGather(ctx, padded)
 	if err != nil {
 		return nil, err
+	}
+	for rank, part := range parts {
+		parts[rank] = part.Narrow(0, 0, kinds[rank].Count)
 	}
 	return torch.Cat(parts, 0), nil
 }

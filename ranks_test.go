@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gallop-ml/gallop"
+	"github.com/gallop-ml/gallop/checkpoint"
 	"github.com/gallop-ml/gallop/data"
 	"github.com/gallop-ml/gallop/internal/testing/ranks"
 	"github.com/gallop-ml/gallop/torch"
@@ -31,7 +32,7 @@ func TestEvaluationCountsEachSampleOnce(t *testing.T) {
 				require.NoError(t, err)
 				mine, sum, count = batch, batch.Sum().Item(), batch.Numel()
 			}
-			require.ElementsMatch(t, torch.ToSlice[int](values), torch.ToSlice[int](must(acc.Gather(ctx, mine))(t)))
+			require.ElementsMatch(t, torch.ToSlice[int](values), torch.ToSlice[int](must(acc.AllGather(ctx, mine))(t)))
 			require.Equal(t, c.mean, must(acc.Mean(ctx, sum, count))(t))
 		})
 	}
@@ -43,9 +44,9 @@ func TestWorkAmongRanks(t *testing.T) {
 		rank := acc.Rank()
 		require.Equal(t, []any{ranks.Rank(), rank, 3, 3, rank == 0}, []any{rank, acc.LocalRank(), acc.WorldSize(), acc.LocalSize(), acc.IsMain()})
 		x := torch.FromScalar(float32(rank))
-		require.Equal(t, []int{0, 1, 2}, torch.ToSlice[int](must(acc.Gather(ctx, x))(t)))
-		require.Nil(t, must(acc.Gather(ctx, nil))(t))
-		_, err := acc.Gather(ctx, torch.Zeros([]int{1, 2 + rank/2}))
+		require.Equal(t, []int{0, 1, 2}, torch.ToSlice[int](must(acc.AllGather(ctx, x))(t)))
+		require.Nil(t, must(acc.AllGather(ctx, nil))(t))
+		_, err := acc.AllGather(ctx, torch.Zeros([]int{1, 2 + rank/2}))
 		require.ErrorContains(t, err, "float32[2] on rank 0, but float32[3] on rank 2")
 		require.NoError(t, acc.AllReduce(ctx, x))
 		require.Equal(t, 1.0, x.Item())
@@ -96,5 +97,24 @@ func TestSyncState(t *testing.T) {
 		require.NoError(t, acc.SyncState(ctx, model, opt))
 		step(ctx, t, acc, opt, [][]float32{{0, 0}}, model.loss)
 		require.Equal(t, []float64{9, 8}, model.weights())
+	})
+}
+
+func TestUnevenRowsTravelWithChecksOff(t *testing.T) {
+	dir := ranks.Dir(t)
+	ranks.Run(t, 2, func(t *testing.T) {
+		run(t, gallop.Config{Dist: dist.Config{Backend: dist.Gloo, NoChecks: true}}, func(ctx context.Context, acc *gallop.Accelerator) {
+			mine := &struct{ Rows *torch.Tensor }{torch.Arange(1+100*acc.Rank(), torch.Float32)}
+			require.Equal(t, 102, must(acc.AllGather(ctx, mine.Rows))(t).Numel())
+
+			ckpt := acc.Checkpoints(dir, checkpoint.State{"mine": checkpoint.PerRank(mine)})
+			require.NoError(t, ckpt.Save(ctx))
+			mine.Rows.ZeroInPlace()
+			must(ckpt.Resume(ctx))(t)
+			require.Equal(t, float64(5050*acc.Rank()), mine.Rows.Sum().Item())
+			require.NoError(t, acc.Barrier(ctx))
+		})
+		_, err := gallop.New(t.Context(), gallop.Config{Device: new(torch.CPU), Dist: dist.Config{Backend: dist.Gloo, NoChecks: true}})
+		require.ErrorContains(t, err, "another MASTER_PORT")
 	})
 }

@@ -41,7 +41,8 @@ func Run(ctx context.Context, config Config, train func(context.Context, *Accele
 		if err != nil {
 			return fmt.Errorf("finding this program, to start its ranks: %w", err)
 		}
-		return launch.Run(ctx, launch.Config{Command: append([]string{program}, os.Args[1:]...), Ranks: config.Ranks})
+		command := append([]string{program}, os.Args[1:]...)
+		return launch.Run(ctx, launch.Config{Command: command, Ranks: config.Ranks, Grace: config.Grace})
 	}
 	native.Pinned(func() { err = runRank(ctx, config, train) })
 	return err

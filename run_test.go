@@ -133,3 +133,16 @@ func TestOverrideSurvivesAPanic(t *testing.T) {
 	require.PanicsWithValue(t, 2.0, func() { gallop.Override(&config.LR, 2, func() { panic(config.LR) }) })
 	require.Equal(t, 1.0, config.LR)
 }
+
+func TestADeviceInTheWrongPlaceIsRefused(t *testing.T) {
+	_, err := gallop.New(t.Context(), gallop.Config{Device: new(torch.CPU), Dist: dist.Config{Device: torch.CUDA(1)}})
+	require.ErrorContains(t, err, "set Config.Device")
+}
+
+func TestAFreshRunSupersedesTheBaselineToo(t *testing.T) {
+	dir := t.TempDir()
+	for _, loss := range []float64{0.25, 0.75} {
+		run(t, gallop.Config{LogDir: dir}, func(_ context.Context, acc *gallop.Accelerator) { acc.Log(0, "loss", loss) })
+	}
+	require.Regexp(t, `^[^\n]*"loss":0.75[^\n]*\n$`, string(must(os.ReadFile(filepath.Join(dir, "metrics.jsonl")))(t)))
+}

@@ -106,7 +106,8 @@ type StateExtractor interface {
 	ReplaceState(ctx context.Context, opt optim.Optimizer, state torch.State) error
 }
 
-// CheckpointOpener is a [Strategy] with its own way to store checkpoints.
+// CheckpointOpener is a [Strategy] with its own way to store checkpoints. [checkpoint.NewConfig] reads
+// the options. [Checkpoints.ResumeOrFork] still reads the other run in Gallop's format.
 type CheckpointOpener interface {
 	OpenCheckpoints(ctx context.Context, location string, options ...checkpoint.Option) (CheckpointStore, error)
 }

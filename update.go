@@ -25,6 +25,8 @@ type update struct {
 	dropped  []optim.Optimizer // lost their gradients after the scaler had divided them
 }
 
+func (u *update) unfinished() bool { return u.begun || len(u.unsynced) > 0 }
+
 func (u *update) end() { u.begun, u.unscaled, u.earlier, u.dropped = false, u.unscaled[:0], 0, nil }
 
 // Autocast runs a forward pass and its loss in the run's precision, on this goroutine. To switch it

@@ -87,3 +87,12 @@ func TestClippingEachMicroBatchIsRefusedInFloat16(t *testing.T) {
 		require.ErrorContains(t, err, "after the last Backward")
 	})
 }
+
+func TestTickRefusesGradientsThatNoSyncHolds(t *testing.T) {
+	run(t, gallop.Config{}, func(ctx context.Context, acc *gallop.Accelerator) {
+		model, _ := prepareLine(ctx, t, acc, 1)
+		require.NoError(t, acc.NoSync(func() error { return acc.Backward(ctx, model.loss([]float32{1})) }))
+		require.NoError(t, acc.Update())
+		require.ErrorContains(t, acc.Checkpoints(t.TempDir(), checkpoint.State{"model": model}).Tick(ctx), "NoSync")
+	})
+}

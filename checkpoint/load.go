@@ -29,13 +29,17 @@ func (s *Store) Resume(ctx context.Context, state State) (*Info, error) {
 	}
 	info, err := load(ctx, s.group, s.folder, state, func(dir string, err error) {
 		s.bad[dir] = true
-		s.logger.Warn("passing over a damaged checkpoint", "error", err)
+		s.config.Logger.Warn("passing over a damaged checkpoint", "error", err)
 	})
 	if err == nil && info == nil { // better now than at the first save, when there is work to lose
 		err = attempt.InScope(func() error {
 			_, err := s.collect(ctx, slices.Sorted(maps.Keys(state)), state)
 			return err
 		})
+		if errors.Is(err, errNotJSON) { // such as a best loss that starts at infinity
+			s.config.Logger.Warn("no checkpoint can be saved until this value changes", "error", err)
+			err = nil
+		}
 	}
 	if err != nil {
 		return nil, fmt.Errorf("resuming from %s: %w", s.location, err)
@@ -51,7 +55,7 @@ func (s *Store) Resume(ctx context.Context, state State) (*Info, error) {
 func Load(ctx context.Context, group *dist.Group, location string, state State, options ...Option) (*Info, error) {
 	var folder storage.Folder
 	var info *Info
-	c, err := newConfig(options)
+	c, err := NewConfig(options...)
 	if err == nil && group.Rank() == 0 {
 		if folder, err = storage.Open(ctx, location); err == nil {
 			defer folder.Close()
@@ -59,7 +63,7 @@ func Load(ctx context.Context, group *dist.Group, location string, state State, 
 	}
 	if err = agree(ctx, group, err); err == nil {
 		info, err = load(ctx, group, folder, state, func(_ string, err error) {
-			c.logger.Warn("passing over a damaged checkpoint", "error", err)
+			c.Logger.Warn("passing over a damaged checkpoint", "error", err)
 		})
 	}
 	if err == nil && info == nil {

@@ -20,11 +20,11 @@ func (s *Store) prune(ctx context.Context, newest slot, info Info, older []slot)
 			needless = append(needless, old)
 			continue
 		}
-		full := s.keep > 0 && kept >= s.keep
+		full := s.config.Keep > 0 && kept >= s.config.Keep
 		if full {
 			needless = append(needless, old)
 		}
-		if s.keep == 0 || s.bad[old.dir()] {
+		if s.config.Keep == 0 || s.bad[old.dir()] {
 			continue
 		}
 		oldInfo, err := readManifest(ctx, s.folder, old.dir())
@@ -36,7 +36,7 @@ func (s *Store) prune(ctx context.Context, newest slot, info Info, older []slot)
 		if lastStep = old.step; !full {
 			kept++
 		}
-		if score := oldInfo.Score; s.best != 0 && score != nil && (bestScore == nil || float64(s.best)*(*score-*bestScore) > 0) {
+		if score := oldInfo.Score; s.config.KeepBest != 0 && score != nil && (bestScore == nil || float64(s.config.KeepBest)*(*score-*bestScore) > 0) {
 			best, bestScore = old, score
 		}
 	}

@@ -16,7 +16,7 @@ import (
 )
 
 func agree(ctx context.Context, g *dist.Group, mine error) error {
-	return transfer.Agree(ctx, g, mine, ErrDamaged, ErrNewerFormat, ErrInUse)
+	return transfer.Agree(ctx, g, mine, ErrDamaged, ErrNewerFormat, ErrInUse, errNotJSON)
 }
 
 // agreeOnCall is agree that also fails if the ranks describe their calls differently.
@@ -31,30 +31,38 @@ func agreeOnCall(ctx context.Context, g *dist.Group, call string, mine error) er
 	return err
 }
 
+type rankHead struct {
+	Values   []byte
+	FileSize int
+}
+
 // gatherRanks joins every rank's state into one, on rank 0. Its Values are a list with an item for
 // each rank, and its tensors' keys start with their rank and a dot.
 func gatherRanks(ctx context.Context, g *dist.Group, mine torch.State) (torch.State, error) {
-	values, err := dist.AllGatherValues(ctx, g, []byte(mine.Values))
-	if err != nil {
-		return torch.State{}, err
-	}
 	var file bytes.Buffer
 	if err := agree(ctx, g, weights.Write(ctx, &file, mine.Tensors)); err != nil {
 		return torch.State{}, err
+	}
+	heads, err := dist.AllGatherValues(ctx, g, rankHead{mine.Values, file.Len()})
+	if err != nil {
+		return torch.State{}, err
+	}
+	for _, head := range heads { // with checks off, a group gathers only equal sizes
+		file.Write(make([]byte, max(0, head.FileSize-file.Len())))
 	}
 	files, err := g.Gather(ctx, torch.FromSlice(file.Bytes()), 0)
 	if err != nil {
 		return torch.State{}, err
 	}
-	all, err := joinRanks(ctx, values, files)
+	all, err := joinRanks(ctx, heads, files)
 	return all, agree(ctx, g, err)
 }
 
-func joinRanks(ctx context.Context, values [][]byte, files []*torch.Tensor) (all torch.State, err error) {
+func joinRanks(ctx context.Context, heads []rankHead, files []*torch.Tensor) (all torch.State, err error) {
 	all.Tensors = map[string]*torch.Tensor{}
 	list := make([]json.RawMessage, len(files))
 	for rank, file := range files {
-		tensors, err := weights.Read(ctx, bytes.NewReader(torch.ToSlice[byte](file)), int64(file.Numel()))
+		tensors, err := weights.Read(ctx, bytes.NewReader(torch.ToSlice[byte](file)), int64(heads[rank].FileSize))
 		if err != nil {
 			return all, err
 		}
@@ -62,8 +70,8 @@ func joinRanks(ctx context.Context, values [][]byte, files []*torch.Tensor) (all
 		for key, t := range tensors {
 			all.Tensors[strconv.Itoa(rank)+"."+key] = t
 		}
-		if len(values[rank]) > 0 {
-			list[rank] = values[rank]
+		if len(heads[rank].Values) > 0 {
+			list[rank] = heads[rank].Values
 		}
 	}
 	all.Values, err = json.Marshal(list)

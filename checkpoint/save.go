@@ -86,7 +86,7 @@ func (s *Store) collect(ctx context.Context, names []string, state State) (map[s
 }
 
 func (s *Store) write(ctx context.Context, info Info, parts map[string]saved) error {
-	if !s.background {
+	if !s.config.InBackground {
 		return s.commit(ctx, info, parts)
 	}
 	var copies []*torch.Tensor
@@ -130,7 +130,7 @@ func (s *Store) commit(ctx context.Context, info Info, parts map[string]saved) e
 		}
 	}
 	if err := c.clear(ctx, s.folder); err != nil { // which must not cost the run this checkpoint
-		s.logger.Warn("could not remove what earlier saves left", "error", err)
+		s.config.Logger.Warn("could not remove what earlier saves left", "error", err)
 		for slices.Contains(c.abandoned, next) {
 			next.attempt++
 		}
@@ -152,7 +152,7 @@ func (s *Store) commit(ctx context.Context, info Info, parts map[string]saved) e
 		err = errors.Join(s.folder.Remove(ctx, next.dir()+markerSuffix), s.prune(ctx, next, info, c.committed))
 	}
 	if err != nil { // the checkpoint is safe, so the run goes on
-		s.logger.Warn("could not remove old checkpoints", "error", err)
+		s.config.Logger.Warn("could not remove old checkpoints", "error", err)
 	}
 	return nil
 }

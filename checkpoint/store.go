@@ -12,7 +12,7 @@ import (
 
 // Store is one job's folder of checkpoints. It is for one goroutine at a time.
 type Store struct {
-	config
+	config   Config
 	group    *dist.Group
 	location string // without any password
 	lastStep int    // that was saved or loaded
@@ -38,7 +38,7 @@ type job struct {
 func Open(ctx context.Context, group *dist.Group, location string, options ...Option) (*Store, error) {
 	s := &Store{group: group, location: storage.Redact(location), lastTime: time.Now(), bad: map[string]bool{}}
 	var err error
-	if s.config, err = newConfig(options); err == nil && group.Rank() == 0 {
+	if s.config, err = NewConfig(options...); err == nil && group.Rank() == 0 {
 		err = s.claim(ctx, location)
 	}
 	if err = agree(ctx, group, err); err != nil {
@@ -79,7 +79,7 @@ func (s *Store) Due(step int) bool {
 		return true
 	}
 	return step > s.lastStep &&
-		(s.every > 0 && step/s.every > s.lastStep/s.every || s.interval > 0 && time.Since(s.lastTime) >= s.interval)
+		(s.config.Every > 0 && step/s.config.Every > s.lastStep/s.config.Every || s.config.Interval > 0 && time.Since(s.lastTime) >= s.config.Interval)
 }
 
 func (j *job) failed() bool {

@@ -22,6 +22,7 @@ type value[T any] struct{ pointer *T }
 
 var (
 	errNilValue = errors.New("checkpoint.Value was given a nil pointer")
+	errNotJSON  = errors.New("JSON cannot hold its present value")
 	nonFinite   = map[string]float64{`"NaN"`: math.NaN(), `"Infinity"`: math.Inf(1), `"-Infinity"`: math.Inf(-1)}
 )
 
@@ -42,6 +43,9 @@ func (v value[T]) State() (torch.State, error) {
 		}
 	}
 	text, err := json.Marshal(v.pointer)
+	if _, ok := errors.AsType[*json.UnsupportedValueError](err); ok {
+		err = fmt.Errorf("%w: %w", errNotJSON, err)
+	}
 	return torch.State{Values: text}, err
 }
 

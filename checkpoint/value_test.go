@@ -3,6 +3,7 @@ package checkpoint_test
 import (
 	"fmt"
 	"math"
+	"strings"
 	"testing"
 	"time"
 
@@ -34,10 +35,15 @@ func TestAValueMayStartAtInfinity(t *testing.T) {
 	carry(t, &progress{0.25}, &got)
 	require.Equal(t, progress{0.25}, got)
 
+	var log strings.Builder
+	_, err := open(t, alone(t), t.TempDir(), logTo(&log)).Resume(t.Context(), checkpoint.State{"best": checkpoint.Value(&progress{math.Inf(1)})})
+	require.NoError(t, err)
+	require.Contains(t, log.String(), "until this value changes")
+
 	r, best := newRunOfSize(-1, 7), progress{math.Inf(1)}
 	store := open(t, alone(t), t.TempDir())
 	require.NoError(t, store.Save(t.Context(), 1, checkpoint.State{"best": checkpoint.Value(&got), "model": &newRun(1).model}, noScore))
-	_, err := store.Resume(t.Context(), checkpoint.State{"best": checkpoint.Value(&best), "model": &r.model})
+	_, err = store.Resume(t.Context(), checkpoint.State{"best": checkpoint.Value(&best), "model": &r.model})
 	require.ErrorContains(t, err, `loading "model"`)
 	require.Equal(t, progress{math.Inf(1)}, best, "it is put back")
 }

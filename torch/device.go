@@ -13,6 +13,8 @@ import (
 type Device uint16
 
 // A Device holds libtorch's code for its type in the high byte, and its index + 1 in the low one.
+
+// The devices that have no index.
 const (
 	// CPU is main memory.
 	CPU Device = 0

@@ -6,7 +6,9 @@ import "fmt"
 // operator's dtype argument.
 type DType uint8
 
-// The dtypes of PyTorch. Each is one more than libtorch's code for it.
+// Each DType is one more than libtorch's code for it.
+
+// The dtypes of PyTorch.
 const (
 	Uint8          DType = 1
 	Int8           DType = 2

@@ -25,7 +25,8 @@ func DefaultGenerator(device Device) *Generator {
 	return &Generator{defaultGenerator.Call(device).Object(0)}
 }
 
-// ManualSeed seeds the default generator of every device, as torch.manual_seed does.
+// ManualSeed seeds the default generator of every device, as torch.manual_seed does. A program usually
+// wants rng.Seed, which calls this and seeds Go's source too.
 func ManualSeed(seed uint64) { seedGenerators.Call(seed) }
 
 func (g *Generator) native() *native.Object {

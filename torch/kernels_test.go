@@ -3,6 +3,8 @@ package torch_test
 import (
 	"fmt"
 	"math"
+	"runtime"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -49,11 +51,22 @@ func withSpecials(x *torch.Tensor) *torch.Tensor {
 	return x
 }
 
+// A kernel steps aside if its own check of libtorch fails, and would then agree with the stock one
+// however wrong it was. On the version that gallop setup installs, it must be in use.
+func requireOnPinnedLibtorch(t *testing.T, inUse bool) {
+	t.Helper()
+	info, err := native.Info()
+	require.NoError(t, err)
+	if strings.HasPrefix(info.Libtorch, "2.14.") && runtime.GOARCH == "amd64" {
+		require.True(t, inUse, "the tuned kernel has stepped aside")
+	}
+}
+
 func TestTunedMatMul(t *testing.T) {
 	force := native.NewFunc("tuned.force_matmul")
 	hasOneDNN := force.Call(true).Bool(0)
 	defer force.Call(false)
-	t.Log("oneDNN multiplies float32:", hasOneDNN)
+	requireOnPinnedLibtorch(t, hasOneDNN)
 
 	const m, k, n = 70, 800, 90
 	for dtype, tolerance := range map[torch.DType]float64{torch.Float32: 1e-4, torch.BFloat16: 1e-2, torch.Float16: 2e-3} {
@@ -97,6 +110,7 @@ func TestTunedMatMul(t *testing.T) {
 }
 
 func TestTunedBernoulliDrawsPyTorchsMasks(t *testing.T) {
+	requireOnPinnedLibtorch(t, native.NewFunc("tuned.draws_masks").Call().Bool(0))
 	for _, dtype := range []torch.DType{torch.Float32, torch.BFloat16, torch.Float16, torch.Bool} {
 		for _, p := range []float64{0, 1e-3, 0.5, 0.9, 1, 1.5, math.NaN()} {
 			t.Run(fmt.Sprint(dtype, "/", p), func(t *testing.T) {

@@ -15,7 +15,7 @@ type Tracker interface {
 
 // Rewinder is a [Tracker] that can take back what it has recorded. Rewind is called before the first
 // Log, with the step from which the run goes on, so that the steps that are done again are not
-// recorded twice.
+// recorded twice. A run that did not resume passes -1.
 type Rewinder interface {
 	Rewind(step int) error
 }

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <mutex>
 
+#include "binding.h"
 #include "loops.h"
 #include "tuned.h"
 
@@ -120,6 +121,9 @@ Tensor& bernoulli(Tensor& self, double p, std::optional<at::Generator> generator
 
 const Overrides kBernoulliKernels{
     [](torch::Library& aten) { aten.impl("bernoulli_.float", TORCH_FN(bernoulli)); }};
+
+const Definitions kTunedBernoulliFunctions{
+    [] { define("tuned.draws_masks", [] { return draws_as_libtorch(); }); }};
 
 }  // namespace
 }  // namespace gallop::tuned

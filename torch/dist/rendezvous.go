@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"strconv"
+	"sync"
 
 	"github.com/gallop-ml/gallop/internal/monitor"
 )
@@ -25,6 +26,9 @@ type joining struct {
 	noMemory error
 }
 
+// joinedAsPyTorch holds the addresses of stores where this process has used PyTorch's fixed keys.
+var joinedAsPyTorch sync.Map
+
 // findJob meets the other ranks of the whole job.
 //
 // The store may be an earlier attempt's, full of old keys, and the ranks have no common count of
@@ -33,6 +37,11 @@ func (m *member) findJob(ctx context.Context, j *joining) error {
 	m.store = &store{host: m.job.MasterAddr, port: m.job.MasterPort}
 	if m.store.host == "localhost" || m.job.oneHost() && !isLoopback(m.store.host) && !m.job.agentStore && !m.config.asPyTorch() {
 		m.store.host = loopback
+	}
+	if m.config.asPyTorch() {
+		if _, again := joinedAsPyTorch.LoadOrStore(m.store.address(), true); again {
+			return fmt.Errorf("this process has already joined at %s with checks off, and cannot tell that store from a new one; set another MASTER_PORT, or turn checks on", m.store.address())
+		}
 	}
 	if m.rank == 0 && !m.job.agentStore {
 		if err := m.store.serve(); err != nil {

@@ -13,8 +13,13 @@ func bind(op func(*torch.Tensor, ...torch.Option) *torch.Tensor, options ...torc
 // NewIdentity returns a layer that changes nothing.
 func NewIdentity() Func { return func(x *torch.Tensor) *torch.Tensor { return x } }
 
-// NewFlatten returns a layer that joins all dimensions after the first.
-func NewFlatten() Func { return func(x *torch.Tensor) *torch.Tensor { return x.Flatten(1) } }
+// NewFlatten returns a layer that joins all dimensions after the first. It takes [WithDims].
+func NewFlatten(options ...Option) Func {
+	s := settings{of: "NewFlatten", options: options}
+	dims := setting(&s, "WithDims", [2]int{1, -1})
+	s.finish()
+	return func(x *torch.Tensor) *torch.Tensor { return x.Flatten(dims[0], torch.Arg("end_dim", dims[1])) }
+}
 
 // NewReLU returns the layer max(x, 0).
 func NewReLU() Func { return bind((*torch.Tensor).ReLU) }
@@ -30,8 +35,13 @@ func NewLeakyReLU(options ...Option) Func {
 	return bind(aten.LeakyReLU, torch.Arg("negative_slope", slope))
 }
 
-// NewELU returns the layer that is x above zero, and eˣ - 1 below.
-func NewELU() Func { return bind(aten.ELU) }
+// NewELU returns the layer that is x above zero, and α(eˣ - 1) below. It takes [WithAlpha].
+func NewELU(options ...Option) Func {
+	s := settings{of: "NewELU", options: options}
+	alpha := setting(&s, "WithAlpha", 1.0)
+	s.finish()
+	return bind(aten.ELU, torch.Arg("alpha", alpha))
+}
 
 // NewSELU returns the scaled ELU of self-normalising networks.
 func NewSELU() Func { return bind(aten.SELU) }
@@ -51,8 +61,13 @@ func NewSiLU() Func { return bind((*torch.Tensor).SiLU) }
 // NewMish returns the layer x·tanh(softplus(x)).
 func NewMish() Func { return bind(aten.Mish) }
 
-// NewSoftplus returns the layer log(1 + eˣ).
-func NewSoftplus() Func { return bind(aten.Softplus) }
+// NewSoftplus returns the layer log(1 + exp(βx))/β. It takes [WithBeta] and [WithThreshold].
+func NewSoftplus(options ...Option) Func {
+	s := settings{of: "NewSoftplus", options: options}
+	beta, threshold := setting(&s, "WithBeta", 1.0), setting(&s, "WithThreshold", 20.0)
+	s.finish()
+	return bind(aten.Softplus, torch.Arg("beta", beta), torch.Arg("threshold", threshold))
+}
 
 // NewSigmoid returns the layer 1/(1 + e⁻ˣ).
 func NewSigmoid() Func { return bind((*torch.Tensor).Sigmoid) }

@@ -121,7 +121,9 @@ func TestActivationsMatchPyTorch(t *testing.T) {
 	for python, f := range map[string]nn.Func{
 		"Identity()": nn.NewIdentity(), "Flatten()": nn.NewFlatten(), "ReLU()": nn.NewReLU(), "ReLU6()": nn.NewReLU6(),
 		"LeakyReLU()": nn.NewLeakyReLU(), "LeakyReLU(0.2)": nn.NewLeakyReLU(nn.WithNegativeSlope(0.2)),
-		"ELU()": nn.NewELU(), "SELU()": nn.NewSELU(), "GELU()": nn.NewGELU(), "GELU('tanh')": nn.NewGELU(nn.WithApproximate("tanh")),
+		"Flatten(0, 1)": nn.NewFlatten(nn.WithDims(0, 1)), "ELU(0.3)": nn.NewELU(nn.WithAlpha(0.3)),
+		"Softplus(2, 1)": nn.NewSoftplus(nn.WithBeta(2), nn.WithThreshold(1)),
+		"ELU()":          nn.NewELU(), "SELU()": nn.NewSELU(), "GELU()": nn.NewGELU(), "GELU('tanh')": nn.NewGELU(nn.WithApproximate("tanh")),
 		"SiLU()": nn.NewSiLU(), "Mish()": nn.NewMish(), "Softplus()": nn.NewSoftplus(), "Sigmoid()": nn.NewSigmoid(), "Tanh()": nn.NewTanh(),
 		"Hardsigmoid()": nn.NewHardsigmoid(), "Hardswish()": nn.NewHardswish(),
 		"GLU(1)": nn.NewGLU(1), "Softmax(1)": nn.NewSoftmax(1), "LogSoftmax(-1)": nn.NewLogSoftmax(-1),

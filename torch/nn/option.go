@@ -99,8 +99,17 @@ func WithPositiveWeight(weight *torch.Tensor) Option { return Option{"WithPositi
 // WithLogTarget says that the target of [KLDiv] holds log-probabilities.
 func WithLogTarget(on bool) Option { return Option{"WithLogTarget", on} }
 
+// WithAlpha sets how far below zero [NewELU] reaches. The default is 1.
+func WithAlpha(alpha float64) Option { return Option{"WithAlpha", alpha} }
+
+// WithBeta sets the sharpness of [NewSoftplus]. The default is 1.
+func WithBeta(beta float64) Option { return Option{"WithBeta", beta} }
+
+// WithDims sets the first and last dimension that [NewFlatten] joins. The defaults are 1 and -1.
+func WithDims(first, last int) Option { return Option{"WithDims", [2]int{first, last}} }
+
 // WithThreshold sets the error at which [Huber] (delta) and [SmoothL1] (beta) turn from quadratic
-// to linear. The default is 1.
+// to linear, by default 1, and the βx above which [NewSoftplus] is linear, by default 20.
 func WithThreshold(threshold float64) Option { return Option{"WithThreshold", threshold} }
 
 // WithMargin sets a loss's margin.

@@ -122,6 +122,26 @@ func TestSchedulesResumeExactlyAtEveryStep(t *testing.T) {
 	}
 }
 
+// A saved state names its schedule, so renaming a type or a field would strand users' checkpoints.
+func TestSavedNamesOfSchedules(t *testing.T) {
+	for want, schedule := range map[string]optim.Schedule{
+		"Func":                                  optim.Func(func(int) float64 { return 1 }),
+		"WarmUp(3, Constant{})":                 optim.WarmUp(3, optim.Constant{}),
+		"Constant{Factor: 0.3, Steps: 7}":       optim.Constant{Factor: 0.3, Steps: 7},
+		"Linear{From: 0.1, To: 0.9, Steps: 13}": optim.Linear{From: 0.1, To: 0.9, Steps: 13},
+		"Cosine{Steps: 11, MinLR: 1e-05}":       optim.Cosine{Steps: 11, MinLR: 1e-5},
+		"StepDecay{Every: 2, Gamma: 0.93}":      optim.StepDecay{Every: 2, Gamma: 0.93},
+		"OneCycle{Steps: 40, Rise: 0.2, DivFactor: 3, FinalDivFactor: 7, Linear: true, ThreePhase: true, BaseMomentum: 0.5, MaxMomentum: 0.7, FixedMomentum: true}": optim.OneCycle{
+			Steps: 40, Rise: 0.2, Linear: true, BaseMomentum: 0.5, MaxMomentum: 0.7, DivFactor: 3, FinalDivFactor: 7, ThreePhase: true, FixedMomentum: true,
+		},
+		"Plateau{Patience: 2, Factor: 0.5, Cooldown: 3, MinLR: 0.002, Maximize: true, Threshold: 0.2, Absolute: true}": optim.Plateau{
+			Maximize: true, Patience: 2, Factor: 0.5, Cooldown: 3, MinLR: 2e-3, Threshold: 0.2, Absolute: true,
+		},
+	} {
+		assert.Contains(t, string(stateOf(t, newScheduled(optim.NewAdam, schedule, 0)).Values), `"schedule":"`+want+`"`)
+	}
+}
+
 func TestGroupAddedLaterJoinsTheSchedule(t *testing.T) {
 	params := newParams(torch.Float32)
 	opt := optim.NewSGD(params[:1], 0.1)

@@ -193,5 +193,8 @@ func TestFusedAdamFlushesMomentsThatHaveDecayed(t *testing.T) {
 		assert.Zero(t, means[0])
 		assert.InEpsilon(t, 1e-20, means[1], 1e-3)
 		assert.True(t, math.IsNaN(float64(means[2])))
+		squares := torch.ToSlice[float32](state.Tensors["w.exp_avg_sq"])
+		assert.InEpsilon(t, 1e-3*math.Pow(0.999, 1000), squares[0], 1e-3)
+		assert.Less(t, squares[1], float32(1e-41), "left alone, it would be 6e-41")
 	})
 }
