@@ -39,6 +39,9 @@ func Init(ctx context.Context, config Config) (*Group, error) {
 	if err := m.join(ctx, m.findJob); err != nil {
 		return nil, fmt.Errorf("dist: joining as rank %d of %d: %w", job.Rank, job.WorldSize, err)
 	}
+	if m.store != nil && config.asPyTorch() {
+		joinedAsPyTorch.Store(m.store.address(), true)
+	}
 	return newGroup(m), nil
 }
 

@@ -123,3 +123,15 @@ func TestLocalRanksAreWorkedOutWhereTheLauncherGivesNone(t *testing.T) {
 		require.NoError(t, second.Barrier(t.Context()))
 	}, ranks.Env("MASTER_ADDR=localhost"))
 }
+
+func TestASecondJoinWithChecksOffIsRefused(t *testing.T) {
+	t.Parallel()
+	ranks.Run(t, 2, func(t *testing.T) {
+		config := dist.Config{Backend: dist.Gloo, NoChecks: true}
+		g, err := dist.Init(t.Context(), config)
+		require.NoError(t, err)
+		require.NoError(t, g.Barrier(t.Context()))
+		require.NoError(t, g.Close())
+		assert.ErrorContains(t, errorOf(dist.Init(t.Context(), config)), "set another MASTER_PORT")
+	})
+}

@@ -38,10 +38,8 @@ func (m *member) findJob(ctx context.Context, j *joining) error {
 	if m.store.host == "localhost" || m.job.oneHost() && !isLoopback(m.store.host) && !m.job.agentStore && !m.config.asPyTorch() {
 		m.store.host = loopback
 	}
-	if m.config.asPyTorch() {
-		if _, again := joinedAsPyTorch.LoadOrStore(m.store.address(), true); again {
-			return fmt.Errorf("this process has already joined at %s with checks off, and cannot tell that store from a new one; set another MASTER_PORT, or turn checks on", m.store.address())
-		}
+	if _, again := joinedAsPyTorch.Load(m.store.address()); again && m.config.asPyTorch() {
+		return fmt.Errorf("this process has already joined at %s with checks off, and cannot tell that store from a new one; set another MASTER_PORT, or turn checks on", m.store.address())
 	}
 	if m.rank == 0 && !m.job.agentStore {
 		if err := m.store.serve(); err != nil {
