@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
+	"time"
 
 	"github.com/gallop-ml/gallop/amp"
 	"github.com/gallop-ml/gallop/ddp"
@@ -42,6 +43,7 @@ type Accelerator struct {
 
 	update  update
 	updates int
+	yielded time.Time
 
 	metrics metrics
 	stop    stopRequest

@@ -192,8 +192,8 @@ func accumulate[B any](ctx context.Context, a *Accelerator, window []B, loss fun
 
 // addLoss replaces sum, which may be nil.
 func addLoss(sum, share *torch.Tensor) *torch.Tensor {
-	if sum == nil {
-		return share.Detach()
+	if sum == nil { // a copy, as the mean of some losses keeps the memory of all their terms
+		return torch.Tidy(func() *torch.Tensor { return share.Detach().Clone() })
 	}
 	defer sum.Free()
 	return torch.Tidy(func() *torch.Tensor { return sum.To(widen(sum.DType())).Add(share.Detach()) })

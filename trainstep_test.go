@@ -251,3 +251,15 @@ func TestTrainStepNamesWhatIsWrong(t *testing.T) {
 		require.Equal(t, []float64{-1, -2}, model.weights())
 	})
 }
+
+func TestAStepsLossHoldsOneNumber(t *testing.T) {
+	run(t, gallop.Config{}, func(ctx context.Context, acc *gallop.Accelerator) {
+		const terms = 1 << 22
+		m, opt := prepareLine(ctx, t, acc, 1)
+		target := torch.Ones([]int{terms})
+		before := torch.LiveBytes()
+		result := step(ctx, t, acc, opt, []int{0}, func(int) *torch.Tensor { return nn.MSE(m.W.Expand(terms), target) })
+		assert.Less(t, torch.LiveBytes()-before, int64(terms))
+		assert.InDelta(t, 1, result.Loss.Item(), 1e-6)
+	})
+}

@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"runtime"
 	"slices"
+	"time"
 
 	"github.com/gallop-ml/gallop/amp"
 	"github.com/gallop-ml/gallop/internal/attempt"
@@ -177,7 +179,17 @@ func (a *Accelerator) Step(ctx context.Context, opt optim.Optimizer) (outcome am
 func (a *Accelerator) Update() error {
 	a.update.end()
 	a.updates++
+	a.yield()
 	return a.scaler.Update()
+}
+
+// yield lets Go's scheduler run now and then. Once a goroutine has run for 10 ms without that, the
+// runtime's monitor thread wakes every 20 µs for a while, and takes the time from a rank's core.
+func (a *Accelerator) yield() {
+	if now := time.Now(); now.Sub(a.yielded) > 5*time.Millisecond {
+		runtime.Gosched()
+		a.yielded = now
+	}
 }
 
 // Updates returns how many updates the run has made, those before a resume included.

@@ -11,6 +11,8 @@ import (
 	"runtime"
 	"strings"
 
+	"golang.org/x/sys/cpu"
+
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/cuda"
@@ -19,6 +21,7 @@ import (
 // machine is what the figures were measured on.
 type machine struct {
 	Processor string `json:"processor"`
+	Vectors   string `json:"vectors"`
 	Cores     int    `json:"cores"`
 	GPUs      int    `json:"gpus"`
 	Libtorch  string `json:"libtorch"`
@@ -40,7 +43,7 @@ func newLab(ctx context.Context, o options, progress io.Writer) (*lab, error) {
 	}
 	l := &lab{options: o, progress: progress}
 	// libtorch's own default is OMP_NUM_THREADS, or else the number of physical cores.
-	l.machine = machine{processor(), torch.Threads(), cuda.DeviceCount(), info.Libtorch, runtime.Version()}
+	l.machine = machine{processor(), vectors(), torch.Threads(), cuda.DeviceCount(), info.Libtorch, runtime.Version()}
 	if l.dir, err = os.MkdirTemp("", "gallop-bench-"); err != nil {
 		return nil, err
 	}
@@ -80,6 +83,19 @@ func processor() string {
 	info, _ := os.ReadFile("/proc/cpuinfo")
 	if name := regexp.MustCompile(`model name\s*: (.*)`).FindSubmatch(info); name != nil {
 		return string(name[1])
+	}
+	return runtime.GOARCH
+}
+
+const avx512 = "AVX-512"
+
+// vectors names the widest vector instructions, which decide what a matrix product costs.
+func vectors() string {
+	switch {
+	case cpu.X86.HasAVX512BW:
+		return avx512
+	case cpu.X86.HasAVX2:
+		return "AVX2"
 	}
 	return runtime.GOARCH
 }

@@ -16,6 +16,9 @@ import (
 func (l *lab) compare(ctx context.Context, c comparison) (rows []row, err error) {
 	_, _ = fmt.Fprintln(l.progress, "measuring", c.name)
 	steps, rounds := l.effort(c.steps, c.rounds)
+	if c.job.Precision == "bf16" && l.machine.GPUs < c.ranks && l.machine.Vectors != avx512 {
+		steps = 1 // PyTorch then multiplies bfloat16 in a plain loop, and a step takes many seconds
+	}
 	var runners []*runner
 	for _, c.job.Side = range l.sidesOf(c) {
 		r := &runner{lab: l, job: c.job, ranks: c.ranks, fresh: c.fresh, onCPU: c.onCPU}

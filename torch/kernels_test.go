@@ -9,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/cpu"
 
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/internal/testing/oracle"
@@ -66,7 +67,9 @@ func TestTunedMatMul(t *testing.T) {
 	force := native.NewFunc("tuned.force_matmul")
 	hasOneDNN := force.Call(true).Bool(0)
 	defer force.Call(false)
-	requireOnPinnedLibtorch(t, hasOneDNN)
+	if cpu.X86.HasAVX512BW && cpu.X86.HasAVX512VL && cpu.X86.HasAVX512DQ { // or libtorch refuses
+		requireOnPinnedLibtorch(t, hasOneDNN)
+	}
 
 	const m, k, n = 70, 800, 90
 	for dtype, tolerance := range map[torch.DType]float64{torch.Float32: 1e-4, torch.BFloat16: 1e-2, torch.Float16: 2e-3} {
@@ -129,6 +132,34 @@ func TestTunedBernoulliDrawsPyTorchsMasks(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestTunedScale(t *testing.T) {
+	r := func(shape ...int) *torch.Tensor { return torch.Randn(shape) }
+	for name, operands := range map[string]func() (x, out *torch.Tensor){
+		"plain":       func() (x, out *torch.Tensor) { return withSpecials(r(7, 11)), r(7, 11) },
+		"one":         func() (x, out *torch.Tensor) { return r(), r() },
+		"empty":       func() (x, out *torch.Tensor) { return r(0, 3), r(0, 3) },
+		"in a bucket": func() (x, out *torch.Tensor) { return r(50), r(100).Narrow(0, 3, 50) },
+		"transposed":  func() (x, out *torch.Tensor) { return r(7, 7).T(), r(7, 7) },
+		"resized":     func() (x, out *torch.Tensor) { return r(7, 11), r(0) },
+		"widened":     func() (x, out *torch.Tensor) { return r(7), r(7).To(torch.Float64) },
+		"in place":    func() (x, out *torch.Tensor) { x = r(40); return x, x },
+		"overlapping": func() (x, out *torch.Tensor) { x = r(41); return x.Narrow(0, 0, 40), x.Narrow(0, 1, 40) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			for _, factor := range []any{1.0 / 3, 1e-42, 1e300, math.NaN(), 3} {
+				againstStock(t, 0, func() tensors {
+					x, out := operands()
+					torch.Call("mul.out", x, factor, torch.Arg("out", out))
+					return tensors{out}
+				})
+			}
+		})
+	}
+	out := torch.Zeros([]int{2})
+	torch.Call("mul.out", torch.Ones([]int{2}), 0.5, torch.Arg("out", out))
+	assert.InDelta(t, 1, out.Sum().Item(), 0)
 }
 
 func TestTunedMaxPool(t *testing.T) {

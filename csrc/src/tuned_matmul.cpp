@@ -1,6 +1,6 @@
 // Matrix products, where libtorch picks a slow library for this CPU:
 //
-//   - float32 goes to oneDNN on AMD's processors, on which MKL runs at about half their speed.
+//   - float32 goes to oneDNN on AMD's processors that have AVX-512, which MKL does not use there.
 //   - 16-bit floats are multiplied as float32 where the CPU has no instructions for them. The stock
 //     kernels also sum in float32 and round once, but convert inside their innermost loop.
 #include <ATen/Context.h>
@@ -59,8 +59,8 @@ bool is_large_product(const Tensor& a, const Tensor& b, int64_t dims, double pro
          static_cast<double>(a.numel()) * static_cast<double>(b.size(-1)) >= products;
 }
 
-// mkldnn_matmul is private to libtorch, and some versions have refused float32 or rounded it to
-// bfloat16. So it must first get a product right that needs every bit.
+// mkldnn_matmul is private to libtorch. It refuses CPUs without AVX-512, and some versions refuse
+// float32 or round it to bfloat16. So it must first get a product right that needs every bit.
 bool onednn_works() {
   static const bool works = [] {
     if (at::native::mkldnn_matmul == nullptr || !at::hasMKLDNN()) return false;
