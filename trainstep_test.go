@@ -259,7 +259,7 @@ func TestAStepsLossHoldsOneNumber(t *testing.T) {
 		target := torch.Ones([]int{terms})
 		before := torch.LiveBytes()
 		result := step(ctx, t, acc, opt, []int{0}, func(int) *torch.Tensor { return nn.MSE(m.W.Expand(terms), target) })
-		assert.Less(t, torch.LiveBytes()-before, int64(terms))
-		assert.InDelta(t, 1, result.Loss.Item(), 1e-6)
+		require.Less(t, torch.LiveBytes()-before, int64(terms))
+		require.InDelta(t, 1, result.Loss.Item(), 1e-6)
 	})
 }

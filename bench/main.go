@@ -35,7 +35,7 @@ func main() {
 	flag.StringVar(&o.data, "data", "/usr/share/datasets/fashion-mnist", "folder of Fashion-MNIST's gzipped IDX files")
 	flag.StringVar(&o.only, "only", "", "run only the names that start with one of these, separated by commas:\n"+strings.Join(names(), ", "))
 	flag.IntVar(&o.rounds, "rounds", 0, "timed runs of each side (default 3 to 9, by row)")
-	flag.StringVar(&o.compile, "compile", "auto", "try torch.compile: auto (where it has helped), always or never")
+	flag.StringVar(&o.compile, "compile", "auto", "try torch.compile: auto (on GPUs), always or never")
 	flag.BoolVar(&o.quick, "quick", false, "only see that everything runs and agrees: the figures mean nothing")
 	flag.BoolVar(&o.json, "json", false, "print JSON, with every run's figure")
 	flag.StringVar(&o.plot, "plot", "", "also draw the ratios in this SVG file")

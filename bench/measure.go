@@ -17,7 +17,7 @@ func (l *lab) compare(ctx context.Context, c comparison) (rows []row, err error)
 	_, _ = fmt.Fprintln(l.progress, "measuring", c.name)
 	steps, rounds := l.effort(c.steps, c.rounds)
 	if c.job.Precision == "bf16" && l.machine.GPUs < c.ranks && l.machine.Vectors != avx512 {
-		steps = 1 // PyTorch then multiplies bfloat16 in a plain loop, and a step takes many seconds
+		steps = min(steps, 4) // PyTorch then multiplies bfloat16 in a plain loop
 	}
 	var runners []*runner
 	for _, c.job.Side = range l.sidesOf(c) {
@@ -62,7 +62,7 @@ func (l *lab) effort(steps, rounds int) (int, int) {
 
 func (l *lab) sidesOf(c comparison) []side {
 	trains := slices.Contains(c.sides, accelerate) && !c.fresh
-	if trains && (l.compile == "always" || l.compile == "auto" && (c.compile || l.machine.GPUs > 0) && !l.quick) {
+	if trains && (l.compile == "always" || l.compile == "auto" && l.machine.GPUs > 0 && !l.quick) {
 		return append(slices.Clone(c.sides), compiled)
 	}
 	return c.sides

@@ -47,7 +47,6 @@ type comparison struct {
 	tolerance float64
 	fresh     bool // each run needs a process of its own
 	onCPU     bool // even where there are GPUs
-	compile   bool // torch.compile has been seen to help
 }
 
 const (
