@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"math"
 	"runtime"
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -56,9 +55,7 @@ func withSpecials(x *torch.Tensor) *torch.Tensor {
 // however wrong it was. On the version that gallop setup installs, it must be in use.
 func requireOnPinnedLibtorch(t *testing.T, inUse bool) {
 	t.Helper()
-	info, err := native.Info()
-	require.NoError(t, err)
-	if strings.HasPrefix(info.Libtorch, "2.14.") && runtime.GOARCH == "amd64" {
+	if oracle.IsPinned(t) && runtime.GOARCH == "amd64" {
 		require.True(t, inUse, "the tuned kernel has stepped aside")
 	}
 }

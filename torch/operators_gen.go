@@ -528,20 +528,6 @@ func (t *Tensor) SetData(newData *Tensor, options ...Option) {
 	defer c.End()
 }
 
-var opIsContiguous = native.NewWrapper("aten::is_contiguous", "self")
-
-// IsContiguous calls this operator:
-//
-//	aten::is_contiguous(Tensor self) -> bool
-func (t *Tensor) IsContiguous(options ...Option) bool {
-	c := opIsContiguous.Begin()
-	c.Tensor((*native.Tensor)(t))
-	native.Options(c, options)
-	c.Run()
-	defer c.End()
-	return c.NextBool()
-}
-
 var opIsLeaf = native.NewWrapper("aten::is_leaf", "self")
 
 // IsLeaf calls this operator:

@@ -8,15 +8,16 @@ type Tensor native.Tensor
 func (t *Tensor) native() *native.Tensor { return (*native.Tensor)(t) }
 
 var (
-	tensorShape   = native.NewFunc("tensor.shape")
-	tensorStrides = native.NewFunc("tensor.strides")
-	tensorSize    = native.NewFunc("tensor.size")
-	tensorDims    = native.NewFunc("tensor.dims")
-	tensorNumel   = native.NewFunc("tensor.numel")
-	tensorDType   = native.NewFunc("tensor.dtype")
-	tensorDevice  = native.NewFunc("tensor.device")
-	tensorLayout  = native.NewFunc("tensor.layout")
-	mulInPlace    = native.NewWrapper("aten::mul_.Tensor", "self other")
+	tensorShape        = native.NewFunc("tensor.shape")
+	tensorStrides      = native.NewFunc("tensor.strides")
+	tensorSize         = native.NewFunc("tensor.size")
+	tensorDims         = native.NewFunc("tensor.dims")
+	tensorNumel        = native.NewFunc("tensor.numel")
+	tensorIsContiguous = native.NewFunc("tensor.is_contiguous") // an operator only in newer libtorch
+	tensorDType        = native.NewFunc("tensor.dtype")
+	tensorDevice       = native.NewFunc("tensor.device")
+	tensorLayout       = native.NewFunc("tensor.layout")
+	mulInPlace         = native.NewWrapper("aten::mul_.Tensor", "self other")
 )
 
 // query calls a function that takes only t, and reads its one result.
@@ -33,6 +34,9 @@ func (t *Tensor) Shape() []int { return query(tensorShape, t, (*native.Call).Nex
 
 // Strides returns, for each dimension, the distance in elements between neighbours.
 func (t *Tensor) Strides() []int { return query(tensorStrides, t, (*native.Call).NextInts) }
+
+// IsContiguous reports whether the elements lie in memory in row-major order, with no gaps.
+func (t *Tensor) IsContiguous() bool { return query(tensorIsContiguous, t, (*native.Call).NextBool) }
 
 // Dim returns the number of dimensions.
 func (t *Tensor) Dim() int { return query(tensorDims, t, (*native.Call).NextInt) }

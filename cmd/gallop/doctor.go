@@ -105,7 +105,11 @@ func (r report) selfTests(ctx context.Context, stderr io.Writer) error {
 		if err != nil {
 			return fmt.Errorf("the self-test failed on the %s backend: %w", backend, err)
 		}
-		r.row("self-test", "%s: %s", backend, bytes.TrimSpace(result.Bytes()))
+		for line := range bytes.Lines(result.Bytes()) {
+			if !bytes.HasPrefix(line, []byte("[Gloo]")) { // libtorch 2.10 greets on standard output
+				r.row("self-test", "%s: %s", backend, bytes.TrimSpace(line))
+			}
+		}
 	}
 	return nil
 }

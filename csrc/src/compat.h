@@ -1,6 +1,8 @@
 // What differs between the supported versions of libtorch.
 #pragma once
 
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
 #include <cstdint>
 #include <memory>
 #include <type_traits>
@@ -8,6 +10,9 @@
 #include <vector>
 
 namespace gallop::compat {
+
+// BACKEND_DEFAULT, which 2.16 calls TIMING.
+constexpr c10::EventFlag kTimedEvent{1};
 
 // Takes the 11 arguments of c10d::Reducer's constructor in 2.10. Later versions also want a list of
 // bucket sizes, where an empty one means "use the two limits".

@@ -7,6 +7,7 @@
 #include <c10/core/StreamGuard.h>
 
 #include "binding.h"
+#include "compat.h"
 
 namespace gallop {
 namespace {
@@ -61,7 +62,7 @@ void defineStreams() {
   define("stream.wait", [](StreamRef s, EventRef event) { event->block(*s); });
   define("stream.retain", [](StreamRef s, const at::Tensor& t) { t.record_stream(*s); });
   define("stream.record", [](StreamRef s) {
-    auto event = std::make_shared<c10::Event>(c10::kCUDA, c10::EventFlag::BACKEND_DEFAULT);
+    auto event = std::make_shared<c10::Event>(c10::kCUDA, compat::kTimedEvent);
     event->record(*s);
     return event;
   });

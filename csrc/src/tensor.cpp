@@ -53,6 +53,7 @@ const Definitions kTensorFunctions{[] {
   define("tensor.size", [](const Tensor& t, int64_t dim) { return t.size(dim); });
   define("tensor.dims", [](const Tensor& t) { return t.dim(); });
   define("tensor.numel", [](const Tensor& t) { return t.numel(); });
+  define("tensor.is_contiguous", [](const Tensor& t) { return t.is_contiguous(); });
   define("tensor.dtype", [](const Tensor& t) { return t.scalar_type(); });
   define("tensor.device", [](const Tensor& t) { return t.device(); });
   define("tensor.layout", [](const Tensor& t) { return t.layout(); });

@@ -1361,7 +1361,6 @@ var wrappers = []wrapper{
 	{"aten::to_dense", (*torch.Tensor).ToDense},
 	{"aten::pin_memory", (*torch.Tensor).PinMemory},
 	{"aten::set_data", (*torch.Tensor).SetData},
-	{"aten::is_contiguous", (*torch.Tensor).IsContiguous},
 	{"aten::is_leaf", (*torch.Tensor).IsLeaf},
 	{"aten::retain_grad", (*torch.Tensor).RetainGrad},
 	{"aten::add.Tensor", (*torch.Tensor).Add},

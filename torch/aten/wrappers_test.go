@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/testing/oracle"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -109,6 +110,10 @@ func TestEveryWrapperSendsWhatItsSchemaAsks(t *testing.T) {
 	schemas := schemasByName(t)
 	for _, w := range wrappers {
 		schema, ok := schemas[w.operator]
+		if !ok && !oracle.IsPinned(t) {
+			assert.ErrorContains(t, torch.Try(func() { w.call(w.zeroArgs()) }), "no such operator", w.operator)
+			continue
+		}
 		require.True(t, ok, w.operator)
 		params, signature := w.positional(t, schema), reflect.TypeOf(w.function)
 		for _, p := range schema.Params {
@@ -158,6 +163,12 @@ func TestEveryPublicOperatorIsWrapped(t *testing.T) {
 		if name, ok := strings.CutPrefix(name, "aten::"); ok && name[0] != '_' && !strings.Contains(name, "backward") && !out {
 			names = append(names, name)
 		}
+	}
+	if !oracle.IsPinned(t) { // what another version adds can be called by name
+		for _, name := range names {
+			assert.NotContains(t, fmt.Sprint(torch.Try(func() { torch.Call(name) })), "no such operator", name)
+		}
+		return
 	}
 	// These take streams or TorchScript's classes and dicts.
 	assert.ElementsMatch(t, []string{

@@ -3,6 +3,8 @@ package nn_test
 import (
 	"fmt"
 	"math"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -34,6 +36,17 @@ func TestInitialisersMatchPyTorch(t *testing.T) {
 			nn.InitKaimingNormal(w, g, nn.WithFanOut(true), nn.WithGain(nn.Gain("leaky_relu", nn.WithNegativeSlope(0.2))))
 		},
 	} {
+		if strings.HasPrefix(call, "trunc_normal_") && !oracle.IsPinned(t) { // 2.10 draws it another way
+			t.Run(call, func(t *testing.T) {
+				const draws = 100_000
+				py := oracle.Run(t, "g = torch.manual_seed(3); w = torch.empty(n); nn.init."+call, oracle.Vars{"n": draws})
+				want, got := py.Tensor("w"), torch.Empty([]int{draws})
+				initialise(got, nn.WithGenerator(torch.NewGenerator(torch.CPU, 4)))
+				sorted := func(x T) T { return torch.FromSlice(slices.Sorted(slices.Values(torch.ToSlice[float32](x)))) }
+				assert.Less(t, sorted(got).Sub(sorted(want)).Abs().Mean().Item(), 0.02*want.Std().Item())
+			})
+			continue
+		}
 		for _, c := range []struct {
 			shape []int
 			dtype torch.DType
