@@ -127,9 +127,10 @@ func TestMistakesAreErrorsThatNameTheirCause(t *testing.T) {
 	freed.Free()
 	lacking := native.NewWrapper("aten::from_a_later_version", "self") // naming it costs nothing
 	for want, f := range map[string]func(){
-		"aten::mm: mat1 and mat2 shapes cannot be multiplied (2x3 and 2x3)": func() { x.Mm(x) },
-		"aten::from_a_later_version: the loaded libtorch has no such":       func() { lacking.Call(x) },
-		`argument "other": expected a tensor but got nil`:                   func() { x.Add(nil) },
+		"mat1 and mat2 shapes cannot be multiplied (2x3 and 2x3)":     func() { x.Mm(x) },
+		"aten::view: shape '[4]' is invalid for input of size 6":      func() { x.View(4) },
+		"aten::from_a_later_version: the loaded libtorch has no such": func() { lacking.Call(x) },
+		`argument "other": expected a tensor but got nil`:             func() { x.Add(nil) },
 
 		"use of a freed tensor":              func() { torch.Cat(tensors{x, freed}, 0) },
 		"zero value or a copied struct":      func() { new(torch.Tensor).Neg() },

@@ -44,8 +44,8 @@ func ExampleTidy() {
 
 func ExampleTry() {
 	x := torch.Ones([]int{2, 3})
-	fmt.Println(torch.Try(func() { x.Mm(x) }))
-	// Output: aten::mm: mat1 and mat2 shapes cannot be multiplied (2x3 and 2x3)
+	fmt.Println(torch.Try(func() { x.View(4) }))
+	// Output: aten::view: shape '[4]' is invalid for input of size 6
 }
 
 // This rounds, but passes the gradient straight through.

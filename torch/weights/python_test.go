@@ -213,7 +213,12 @@ func TestOtherFilesFromPythonAreNamed(t *testing.T) {
 	for _, c := range []struct{ write, want string }{
 		{`torch.save(nn.Sequential(nn.Linear(2, 2)), path)`, "a pickled whole model"},
 		{`torch.save({"model": nn.Linear(2, 2)}, path, pickle_protocol=4)`, "a pickled whole model"},
-		{`torch.jit.trace(nn.Linear(2, 2), torch.ones(2)).save(path)`, "a TorchScript archive"},
+		{`
+if hasattr(torch.jit, "trace"):
+	torch.jit.trace(nn.Linear(2, 2), torch.ones(2)).save(path)
+else: # 2.16 can no longer write one
+	torch.save({}, path)
+	with zipfile.ZipFile(path, "a") as archive: archive.writestr("model/constants.pkl", pickle.dumps(()))`, "a TorchScript archive"},
 		{`torch.save({}, path, _use_new_zipfile_serialization=False)`, "the legacy format"},
 		{`torch.save({}, path, _use_new_zipfile_serialization=False, pickle_protocol=4)`, "the legacy format"},
 		{`torch.save({}, path, pickle_protocol=1)`, "protocol"},
