@@ -28,7 +28,7 @@ func TestGPTLearnsGoAndWritesSome(t *testing.T) {
 	require.Len(t, lines, 30)
 	require.Less(t, s.Loss, first.Loss-1.5)
 	require.Contains(t, j.stderr.String(), "step 30/30")
-	require.Regexp(t, `^func \((?s:.{10,})\n\{`, j.stdout.String())
+	require.Regexp(t, `^(\[Gloo\].*\n)*func \((?s:.{10,})\n\{`, j.stdout.String()) // libtorch 2.10 greets first
 
 	require.Contains(t, launch(t, 0, "gpt", "--data", filepath.Join(logs, "none")).fails(t), "none: no such file")
 	require.Contains(t, launch(t, 0, "gpt", "--data", t.TempDir()).fails(t), "has 0 bytes of text")
