@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -125,6 +126,7 @@ func TestFineTuneOnTwoRanksAndExport(t *testing.T) {
 	stdout, stderr, err := finetune("--data", writeFile(t, filepath.Join(t.TempDir(), "text"), text), "--export", out,
 		"--ranks", "2", "--steps", "5", "--batch-size", "1", "--context", "24", "--lr", "2e-4", "--prompt", "The ferry to")
 	require.NoError(t, err, stderr)
+	stdout = regexp.MustCompile(`\[Gloo\].*\n`).ReplaceAllString(stdout, "") // libtorch 2.10's greeting
 	t.Log(stdout)
 	lines := strings.Split(strings.TrimSpace(stdout), "\n")
 	var result summary

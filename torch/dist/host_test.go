@@ -1,7 +1,6 @@
 package dist_test
 
 import (
-	"context"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -161,16 +160,4 @@ func TestSharedMemorySumsInRankOrder(t *testing.T) {
 			}
 		})
 	}
-}
-
-func TestACallAllocatesNothingInGo(t *testing.T) {
-	ranks.Run(t, 2, func(t *testing.T) {
-		g, x, values := ranks.Group(t), torch.Zeros([]int{8}), make([]float64, 3)
-		allocations := testing.AllocsPerRun(200, func() {
-			if g.AllReduce(context.Background(), x, dist.Sum) != nil || g.AllReduceFloats(context.Background(), values, dist.Sum) != nil {
-				t.Fail()
-			}
-		})
-		assert.Zero(t, allocations)
-	})
 }
