@@ -42,9 +42,8 @@ func newHost(t *testing.T, unshare ...string) host {
 		input.Close()
 		_ = holder.Wait()
 	})
-	if _, err := bufio.NewReader(output).ReadByte(); err != nil {
-		t.Skip("this machine does not allow user namespaces")
-	}
+	_, err = bufio.NewReader(output).ReadByte()
+	require.NoError(t, err, "%v failed: this test needs a system that allows user namespaces", unshare)
 	return host(holder.Process.Pid)
 }
 
