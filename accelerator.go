@@ -30,6 +30,7 @@ type Accelerator struct {
 	logger    *slog.Logger
 
 	launched bool // by any launcher
+	failed   bool // Run has an error to return
 	group    *dist.Group
 	strategy Strategy
 	can      Capabilities
@@ -77,26 +78,22 @@ func (a *Accelerator) start(ctx context.Context, config Config) error {
 		return fmt.Errorf("Config.Ranks is %d, but only Run can start ranks: use it, or `gallop launch`", config.Ranks)
 	}
 	a.logger = track.NewLogger(cmp.Or(config.Logger, slog.Default()).Handler(), job.Rank, job.WorldSize)
-	if config.Device != nil {
-		a.device = *config.Device
-	} else if a.device, err = cuda.Choose(job.LocalRank); err != nil {
+	if config.CUDA != (cuda.Config{}) {
+		restore, err := cuda.Configure(config.CUDA)
+		if err != nil {
+			return err
+		}
+		a.closers = append(a.closers, func() error { restore(); return nil })
+	}
+	if err := a.join(ctx, config); err != nil {
 		return err
 	}
-	if err := amp.CheckSupport(a.device, a.precision); err != nil {
+	if err := a.checkPrecision(); err != nil {
 		return err
 	}
 	if err := a.chooseStrategy(config.Strategy, job.WorldSize); err != nil {
 		return err
 	}
-
-	if asked := config.Dist.Device; asked != torch.CPU && asked != a.device {
-		return fmt.Errorf("Config.Dist.Device is %v, but the run's device is %v: set Config.Device instead", asked, a.device)
-	}
-	config.Dist.Device, config.Dist.Logger = a.device, cmp.Or(config.Dist.Logger, a.logger)
-	if a.group, err = dist.Init(ctx, config.Dist); err != nil {
-		return err
-	}
-	a.closers = append(a.closers, a.group.Close)
 	if err := a.compareSettings(ctx); err != nil {
 		return err
 	}
@@ -115,6 +112,47 @@ func (a *Accelerator) start(ctx context.Context, config Config) error {
 	}
 	rng.Seed(a.seed)
 	return transfer.Agree(ctx, a.group, a.openLogDir(config.LogDir))
+}
+
+// join meets the other ranks, which is also what settles the device.
+func (a *Accelerator) join(ctx context.Context, config Config) (err error) {
+	settings := config.Dist
+	settings.Logger = cmp.Or(settings.Logger, a.logger)
+	settings.ChooseDevice = config.Device == nil
+	if config.Device != nil {
+		settings.Device = *config.Device
+	}
+	if a.group, err = dist.Init(ctx, settings); err != nil {
+		return err
+	}
+	a.closers = append(a.closers, a.group.Close, a.awaitGPU)
+	a.device = a.group.Device()
+	if asked := config.Dist.Device; asked != torch.CPU && asked != a.device {
+		return fmt.Errorf("Config.Dist.Device is %v, but the run's device is %v: set Config.Device instead", asked, a.device)
+	}
+	return nil
+}
+
+// awaitGPU keeps a run from ending well if one of its last calls on NCCL has failed.
+func (a *Accelerator) awaitGPU() error {
+	if a.failed {
+		return nil
+	}
+	err := a.group.Synchronize(context.Background()) // bounded by the group's timeout
+	if errors.Is(err, dist.ErrClosed) {              // by the program, and closing waits too
+		return nil
+	}
+	return err
+}
+
+func (a *Accelerator) checkPrecision() error {
+	if err := amp.CheckSupport(a.device, a.precision); err != nil {
+		return err
+	}
+	if a.precision == amp.Float8 && a.device.Type() == "cuda" && a.IsMain() {
+		a.logger.Warn("fp8 scales its operands in separate kernels, so expect it to be slower than bf16: it serves to check how a model converges")
+	}
+	return nil
 }
 
 func (a *Accelerator) chooseStrategy(strategy Strategy, size int) error {
@@ -151,7 +189,8 @@ func (a *Accelerator) compareSettings(ctx context.Context) error {
 }
 
 // Close finishes any checkpoint that is being written, closes the trackers and leaves the job,
-// without waiting for the other ranks. Closing again does nothing.
+// without waiting for the other ranks. It does wait for the GPU to finish its calls on NCCL, and
+// returns their error. Closing again does nothing.
 func (a *Accelerator) Close() (err error) {
 	closers := a.closers
 	a.closers = nil

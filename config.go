@@ -6,6 +6,7 @@ import (
 
 	"github.com/gallop-ml/gallop/amp"
 	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/cuda"
 	"github.com/gallop-ml/gallop/torch/dist"
 )
 
@@ -24,6 +25,9 @@ type Config struct {
 
 	// Device is where this rank computes. nil means the GPU at its local rank, else MPS, else the CPU.
 	Device *torch.Device
+	// CUDA switches on TF32, cuDNN's benchmark mode or deterministic algorithms, for the whole process
+	// until the run ends. The zero value changes nothing.
+	CUDA cuda.Config
 
 	// Seed decides first weights, dropout and the order of data. nil means 42.
 	Seed *uint64
@@ -34,7 +38,7 @@ type Config struct {
 	// Strategy is how ranks train together. nil means [Local] for one rank, and for several,
 	// ddp.NewStrategy with its defaults.
 	Strategy Strategy
-	// Dist holds the backend and the timeout. Its Device is filled in, as is its Logger if that is nil.
+	// Dist holds the backend and the timeout. Its device is filled in, as is its Logger if that is nil.
 	Dist dist.Config
 	// Ranks, if above 1 or [EachGPU], makes [Run] start that many ranks on this host. It has no effect
 	// under a launcher.

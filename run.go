@@ -79,5 +79,6 @@ func (a *Accelerator) fail(err error) {
 	if cause, ok := errors.AsType[*torch.Error](err); ok && a.WorldSize() > 1 && !errors.Is(err, dist.ErrRankLost) {
 		fmt.Fprintf(os.Stderr, "rank %d failed: %+v\n", a.Rank(), cause)
 	}
+	a.failed = true
 	a.group.Abort(err)
 }

@@ -36,8 +36,9 @@ func ConvertToFloat8(model any) error {
 }
 
 var (
-	linear   = native.NewOp("aten::linear")
-	scaledMM = native.NewOp("aten::_scaled_mm")
+	linear    = native.NewOp("aten::linear")
+	minAndMax = native.NewOp("aten::aminmax")
+	scaledMM  = native.NewOp("aten::_scaled_mm")
 )
 
 // tile is what CUDA's kernel needs its sizes to be multiples of. Every device gets operands padded
@@ -115,10 +116,13 @@ type quantized struct{ values, unit *torch.Tensor }
 // the unit one too, so the product shows it.
 func (f format) quantize(matrix *torch.Tensor) quantized {
 	const smallestPeak = 1e-30 // keeps a matrix of zeros from giving 0/0
-	matrix = matrix.To(torch.Float32)
-	unit := matrix.Abs().Amax().Clamp(smallestPeak, nil).DivScalar(f.largest)
+	extremes := minAndMax.Call(matrix)
+	least, most := (*torch.Tensor)(extremes.Tensor(0)), (*torch.Tensor)(extremes.Tensor(1))
+	unit := least.Neg().Maximum(most).To(torch.Float32).Clamp(smallestPeak, nil).DivScalar(f.largest)
+	// With dimensions, the divisor widens the matrix to float32 in the same pass.
+	scaled := matrix.Div(unit.View(1, 1))
 	// Rounding may pass the largest value, which some versions of libtorch turn into NaN.
-	return quantized{matrix.Div(unit).ClampInPlace(-f.largest, f.largest).To(f.dtype), unit}
+	return quantized{scaled.ClampInPlace(-f.largest, f.largest).To(f.dtype), unit}
 }
 
 func (q quantized) transposed() quantized { return quantized{q.values.T(), q.unit} }

@@ -65,9 +65,10 @@ type GradScaler struct {
 	scale  *torch.Tensor // float32
 	streak *torch.Tensor // int32: updates since the scale last changed
 	// lowest is what the scale would be if every update since it was last read had overflowed.
-	lowest float32
-	scaled bool // whether Scale was ever called
-	turns  []*turn
+	lowest  float32
+	reading *reading // of the scale, on its way from a GPU
+	scaled  bool     // whether Scale was ever called
+	turns   []*turn
 }
 
 // turn is one optimizer's part in the present update, from when its gradients are unscaled.
@@ -103,6 +104,8 @@ func (s *GradScaler) reset(scale float64, streak int) error {
 			s.scale.Free()
 			s.streak.Free()
 			s.scale, s.streak, s.lowest = newScale.Keep(), newStreak.Keep(), float32(scale)
+			s.reading.free()
+			s.reading = nil
 		})
 	})
 }
@@ -253,7 +256,8 @@ func (o Outcome) Applied() bool {
 // after enough updates in which none did. If no optimizer took part, it does nothing.
 //
 // The error wraps [ErrScaleCollapsed] as soon as the scale is below its minimum. Update waits for
-// the device only when that has become possible: with the defaults, once in about 30 updates.
+// a GPU only when that has become possible, as far as the copies of the scale that have reached the
+// host can tell.
 func (s *GradScaler) Update() error {
 	if len(s.turns) == 0 {
 		return nil
@@ -267,7 +271,11 @@ func (s *GradScaler) Update() error {
 			}
 			updateScale.Call(s.scale, s.streak, overflow, s.config.GrowthFactor, s.config.BackoffFactor, s.config.GrowthInterval)
 		})
-		if s.lowest = float32(float64(s.lowest) * s.config.BackoffFactor); float64(s.lowest) < s.config.MinScale {
+		s.lowest = s.backedOff(s.lowest)
+		if s.device.Type() == "cuda" {
+			s.followScale()
+		}
+		if float64(s.lowest) < s.config.MinScale {
 			s.lowest = float32(s.scale.Item())
 		}
 	})
@@ -279,6 +287,27 @@ func (s *GradScaler) Update() error {
 			ErrScaleCollapsed, s.lowest)
 	}
 	return nil
+}
+
+func (s *GradScaler) backedOff(scale float32) float32 {
+	return float32(float64(scale) * s.config.BackoffFactor)
+}
+
+// followScale raises lowest from a copy of the scale that has arrived, and starts the next copy.
+func (s *GradScaler) followScale() {
+	if s.reading != nil {
+		s.reading.updates++
+		scale, arrived := s.reading.value()
+		if !arrived {
+			return
+		}
+		for range s.reading.updates {
+			scale = s.backedOff(scale)
+		}
+		s.lowest = max(s.lowest, scale)
+		s.reading.free()
+	}
+	s.reading = startReading(s.scale)
 }
 
 func (s *GradScaler) endTurns() {

@@ -70,6 +70,10 @@ func (s *Store) collect(ctx context.Context, names []string, state State) (map[s
 			first = err
 		}
 	}
+	// The state is sound only if every rank's NCCL calls have succeeded, those of State included.
+	if first == nil {
+		first = s.group.Synchronize(ctx)
+	}
 	if err := agree(ctx, s.group, first); err != nil {
 		return nil, err
 	}

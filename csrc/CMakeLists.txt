@@ -62,6 +62,8 @@ target_include_directories(gallop SYSTEM PRIVATE
 
 # An old-style rpath also covers libtorch's own dependencies, such as the newer libstdc++ beside it.
 target_link_options(gallop PRIVATE LINKER:--disable-new-dtags LINKER:--no-as-needed)
+# A symbol that this libtorch lacks must fail the build or the load, not its first call in a job.
+target_link_options(gallop PRIVATE LINKER:-z,defs LINKER:-z,now)
 target_link_libraries(gallop PRIVATE
   "${LIBTORCH}/lib/libtorch_cpu.so" "${LIBTORCH}/lib/libc10.so" ${CMAKE_DL_LIBS})
 
@@ -80,7 +82,13 @@ if(EXISTS "${LIBTORCH}/lib/libtorch_cuda.so")
       "Set CUDA_HOME to a CUDA toolkit, or install cuda-cudart-dev, cuda-crt, libcublas-dev, "
       "libcusolver-dev and libcusparse-dev into its conda environment.")
   endif()
-  target_include_directories(gallop SYSTEM PRIVATE ${cuda_includes} src/cuda_stubs)
+  find_file(nccl_header nccl.h PATHS ${cuda_includes} "${LIBTORCH}/include")
+  if(NOT nccl_header)
+    message(FATAL_ERROR "${LIBTORCH} is a CUDA build, but nccl.h was not found. Install the headers "
+      "of the NCCL that it was built with, or name their folder in CMAKE_INCLUDE_PATH.")
+  endif()
+  get_filename_component(nccl_include "${nccl_header}" DIRECTORY)
+  target_include_directories(gallop SYSTEM PRIVATE ${cuda_includes} "${nccl_include}" src/cuda_stubs)
   target_compile_definitions(gallop PRIVATE GALLOP_CUDA USE_C10D_NCCL)
   target_link_libraries(gallop PRIVATE
     "${LIBTORCH}/lib/libtorch_cuda.so" "${LIBTORCH}/lib/libc10_cuda.so")

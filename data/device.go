@@ -7,7 +7,10 @@ import (
 	"github.com/gallop-ml/gallop/torch"
 )
 
-var newHandle = native.NewFunc("tensor.handle")
+var (
+	newHandle = native.NewFunc("tensor.handle")
+	pinned    = native.NewFunc("tensor.pinned")
+)
 
 // own gives a batch handles that belong to no scope and to no dataset, so that freeing them harms
 // nobody. On the way to a GPU they are in pinned memory.
@@ -15,11 +18,11 @@ func own[B any](batch B, device torch.Device) B {
 	pin := device.Type() == "cuda"
 	var made []*torch.Tensor
 	batch = mapTensors(batch, func(_ string, t *torch.Tensor) *torch.Tensor {
+		take := newHandle
 		if pin && t.Device() == torch.CPU && t.Layout() == torch.Strided {
-			t = t.PinMemory()
-		} else {
-			t = (*torch.Tensor)(newHandle.Call(t).Tensor(0))
+			take = pinned
 		}
+		t = (*torch.Tensor)(take.Call(t).Tensor(0))
 		made = append(made, t)
 		return t
 	})

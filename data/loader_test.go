@@ -13,6 +13,7 @@ import (
 	"github.com/gallop-ml/gallop/data"
 	"github.com/gallop-ml/gallop/internal/testing/ranks"
 	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/cuda"
 )
 
 func TestEpochsDifferByThemselves(t *testing.T) {
@@ -85,6 +86,13 @@ func TestEachSampleHasItsOwnDraws(t *testing.T) {
 }
 
 func TestBatchesMoveToTheDevice(t *testing.T) {
+	batchesMoveTo(t, torch.Meta)
+	missing := data.Config{BatchSize: 1, Device: torch.CUDA(cuda.DeviceCount())}
+	_, err := drain(t.Context(), data.NewLoader(data.FromTensors(torch.Arange(2)), missing))
+	require.Error(t, err, "a missing device is no reason to stay on the CPU")
+}
+
+func batchesMoveTo(t *testing.T, device torch.Device) {
 	type batch struct {
 		X     *torch.Tensor
 		More  map[string]any
@@ -96,24 +104,16 @@ func TestBatchesMoveToTheDevice(t *testing.T) {
 		Names string
 	}
 	samples := data.Slice[sample]{{[]float32{1, 2}, map[string]any{"y": 3}, "a"}, {[]float32{4, 5}, map[string]any{"y": 6}, "b"}}
-	for _, device := range []torch.Device{torch.Meta, torch.CUDA(0)} {
-		t.Run(device.Type(), func(t *testing.T) {
-			for _, workers := range []int{0, 2} {
-				loader := data.NewLoader(data.FromDataset[batch](samples, nil), data.Config{BatchSize: 2, Workers: workers, Device: device})
-				got, err := drain(t.Context(), loader)
-				if torch.Try(func() { torch.Zeros([]int{1}, device) }) != nil {
-					require.Error(t, err, "a missing device is no reason to stay on the CPU")
-					t.Skip("needs a CUDA device")
-				}
-				require.NoError(t, err)
-				require.Equal(t, device, got[0].X.Device())
-				require.Equal(t, device, got[0].More["y"].(*torch.Tensor).Device())
-				require.Equal(t, []string{"a", "b"}, got[0].Names)
-				if device != torch.Meta {
-					require.Equal(t, []float32{1, 2, 4, 5}, torch.ToSlice[float32](got[0].X))
-				}
-			}
-		})
+	for _, workers := range []int{0, 2} {
+		loader := data.NewLoader(data.FromDataset[batch](samples, nil), data.Config{BatchSize: 2, Workers: workers, Device: device})
+		got, err := drain(t.Context(), loader)
+		require.NoError(t, err)
+		require.Equal(t, device, got[0].X.Device())
+		require.Equal(t, device, got[0].More["y"].(*torch.Tensor).Device())
+		require.Equal(t, []string{"a", "b"}, got[0].Names)
+		if device != torch.Meta {
+			require.Equal(t, []float32{1, 2, 4, 5}, torch.ToSlice[float32](got[0].X))
+		}
 	}
 }
 

@@ -16,6 +16,7 @@ import (
 
 var (
 	runBackward    = native.NewFunc("ddp.backward")
+	endBackward    = native.NewFunc("ddp.end_backward")
 	broadcast      = native.NewFunc("ddp.broadcast")
 	pytorchRebuild = native.NewFunc("ddp.pytorch_rebuild")
 )
@@ -36,7 +37,14 @@ type engine struct {
 
 	batchNorm *batchNorm // nil until a layer is converted
 	asPyTorch bool       // keep to DistributedDataParallel's sequence of collectives
+
+	// reduceAlone makes a group of one go through all its collectives, which is how tests reach the
+	// reducer's path over NCCL on a machine with one GPU.
+	reduceAlone bool
 }
+
+// alone reports whether there is nothing to synchronise.
+func (e *engine) alone() bool { return e.group.Size() == 1 && !e.reduceAlone }
 
 var (
 	errBusy   = errors.New("another call is in progress; use it from one goroutine, and not from inside a backward pass")
@@ -104,6 +112,9 @@ func (e *engine) backward(ctx context.Context, loss *torch.Tensor, sync bool) er
 		reduced := runBackward.Call(e.synchronizers, loss, sync, overlap).List(0)
 		if !e.asPyTorch {
 			e.broadcastBuffers(reduced)
+		}
+		if sync {
+			endBackward.Call(distbridge.Object(e.group))
 		}
 	}
 	if !sync && e.batchNorm == nil && !e.asPyTorch {

@@ -45,7 +45,7 @@ func (e *engine) prepare(ctx context.Context, model any, strategy string) (*prep
 	err := torch.Try(func() {
 		params := nn.Parameters(model)
 		known = slices.ContainsFunc(e.models, func(other *prepared) bool { return other.model == model })
-		if known || e.group.Size() == 1 {
+		if known || e.alone() {
 			return
 		}
 		e.adoptParameters(p, params)
@@ -53,7 +53,7 @@ func (e *engine) prepare(ctx context.Context, model any, strategy string) (*prep
 		facts = slices.Concat([]fact{{"the strategy", fmt.Sprintf("%s %+v", strategy, e.config)}},
 			factsOf("parameter", p.params), factsOf("buffer", buffers), sparseFacts(p))
 	})
-	if known || e.group.Size() == 1 {
+	if known || e.alone() {
 		return nil, err
 	}
 	if !e.asPyTorch {

@@ -77,7 +77,7 @@ func (s *ShardedStrategy) PrepareOptimizer(ctx context.Context, opt optim.Optimi
 		if opt == nil {
 			return errors.New("the optimizer is nil")
 		}
-		if e.group.Size() == 1 || s.find(opt) != nil {
+		if e.alone() || s.find(opt) != nil {
 			return nil
 		}
 		o := &shardedOptimizer{Optimizer: opt, groups: slices.Clone(opt.Groups()), elementwise: hook.Elementwise(opt)}
@@ -245,7 +245,7 @@ func (s *ShardedStrategy) Step(ctx context.Context, opt optim.Optimizer, update 
 	e := &s.engine
 	var o *shardedOptimizer
 	if err := e.do("Step", func() (err error) {
-		if e.group.Size() > 1 {
+		if !e.alone() {
 			o, err = s.lookUp(opt)
 		}
 		return err

@@ -36,7 +36,7 @@ type piece struct {
 func (s *ShardedStrategy) ExtractState(ctx context.Context, opt optim.Optimizer) (state torch.State, err error) {
 	e := &s.engine
 	err = e.do("ExtractState", func() error {
-		if e.group.Size() == 1 {
+		if e.alone() {
 			state, err = opt.State()
 			return err
 		}
@@ -131,7 +131,7 @@ func collect(ctx context.Context, group *dist.Group, all []holding, own map[stri
 func (s *ShardedStrategy) ReplaceState(_ context.Context, opt optim.Optimizer, state torch.State) error {
 	e := &s.engine
 	return e.do("ReplaceState", func() error {
-		if e.group.Size() == 1 {
+		if e.alone() {
 			return opt.LoadState(state)
 		}
 		o, err := s.lookUp(opt)

@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gallop-ml/gallop/internal/testing/gpu"
 	"github.com/gallop-ml/gallop/internal/testing/ranks"
 	"github.com/gallop-ml/gallop/nccl"
 	"github.com/gallop-ml/gallop/torch"
@@ -41,21 +42,19 @@ func TestImpossibleOptionsAreRefused(t *testing.T) {
 
 // The collectives themselves are in torch/dist's conformance suite.
 func TestGPUOptionsAndAbort(t *testing.T) {
-	if cuda.DeviceCount() < 2 {
-		t.Skip("needs two GPUs")
-	}
-	ranks.Run(t, 2, func(t *testing.T) {
+	gpu.Need(t, 1)
+	ranks.Run(t, min(2, cuda.DeviceCount()), func(t *testing.T) {
 		device := torch.CUDA(ranks.Rank())
 		options := nccl.Config{HighPriority: true, MinCTAs: 1, MaxCTAs: 4, Network: "Socket"}
-		g, err := dist.Init(t.Context(), nccl.Configure(dist.Config{Device: device}, options))
+		g, err := dist.Init(t.Context(), nccl.Configure(dist.Config{Backend: dist.NCCL, Device: device}, options))
 		require.NoError(t, err)
 		defer g.Close()
 		x := torch.Ones([]int{1 << 20}, device)
 		require.NoError(t, g.AllReduce(t.Context(), x, dist.Sum))
-		assert.Equal(t, 2.0, x.Mean().Item())
+		assert.Equal(t, float64(g.Size()), x.Mean().Item())
 		require.NoError(t, g.Barrier(t.Context()))
 
-		if g.Rank() == 1 {
+		if g.Rank() == g.Size()-1 {
 			g.Abort(errors.New("out of patience"))
 		}
 		assert.ErrorContains(t, g.AllReduce(t.Context(), x, dist.Sum), "out of patience")

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gallop-ml/gallop/internal/testing/gpu"
 	"github.com/gallop-ml/gallop/internal/testing/oracle"
 	"github.com/gallop-ml/gallop/rng"
 	"github.com/gallop-ml/gallop/torch"
@@ -120,11 +121,9 @@ func TestBadStateChangesNothing(t *testing.T) {
 	}
 }
 
-func TestCUDAState(t *testing.T) {
-	if !hasCUDA(t) {
-		t.Skip("needs a CUDA device")
-	}
-	draw := func() *torch.Tensor { return torch.Rand([]int{8}, torch.CUDA(0)) }
+func TestGPUState(t *testing.T) {
+	device := gpu.Need(t, 1)
+	draw := func() *torch.Tensor { return torch.Rand([]int{8}, device) }
 	rng.Seed(3)
 	first, state := draw(), rng.Capture()
 	second := draw()

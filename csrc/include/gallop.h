@@ -22,7 +22,7 @@ enum gallop_tag {
   GALLOP_FLOAT,          // one word follows
   GALLOP_COMPLEX,        // two words follow
   GALLOP_STRING,         // aux bytes follow, padded to whole words
-  GALLOP_TENSOR,         // a handle follows; in a result, aux is its bytes on an accelerator
+  GALLOP_TENSOR,         // a handle follows; in a result, aux is its GPU bytes << 8 | GPU index
   GALLOP_OBJECT,         // a handle follows
   GALLOP_DTYPE,          // aux is c10::ScalarType + 1
   GALLOP_DEVICE,         // aux is c10::DeviceType << 8 | (index + 1)
@@ -31,6 +31,14 @@ enum gallop_tag {
   GALLOP_LIST,           // aux values follow
   GALLOP_NAMED,          // a string and a value follow
   GALLOP_CALLBACK,       // the id of a Go function follows
+};
+
+// How a call ended. Unless it is GALLOP_OK, a message is the only result.
+enum gallop_status {
+  GALLOP_OK,
+  GALLOP_FAILED,
+  GALLOP_OUT_OF_MEMORY,
+  GALLOP_OUT_OF_MEMORY_UNDONE,  // and nothing has changed, so the call may be made again
 };
 
 #define GALLOP_REPLY_WORDS 60
@@ -57,9 +65,9 @@ typedef struct {
   const char* source_hash;
   // Must be called once, before the other entries.
   void (*init)(gallop_host host);
-  // Calls a function and returns 0, or else returns 1 with a message as the only result. Function
-  // 0 finds the others: it takes a name, and a list of parameter names or none. The shim does not
-  // keep `data`, a buffer that some functions read or fill.
+  // Calls a function and returns a gallop_status. Function 0 finds the others: it takes a name, and
+  // a list of parameter names or none. The shim does not keep `data`, a buffer that some functions
+  // read or fill.
   int (*call)(uintptr_t function, const uint64_t* args, size_t length, void* data, size_t size,
               gallop_reply* reply);
   // Gives up handles. An object's handle is odd, a tensor's even.
@@ -69,7 +77,7 @@ typedef struct {
   void (*set_thread_token)(uintptr_t token);
 } gallop_api;
 
-// The library's only symbol. Returns null if it does not speak this version.
+// The only symbol that Go uses. Returns null if it does not speak this version.
 const gallop_api* gallop_get_api(uint32_t version);
 
 #ifdef __cplusplus

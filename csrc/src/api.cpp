@@ -7,6 +7,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "retry.h"
 #include "runtime.h"
 
 extern const char kSourceHash[];
@@ -47,6 +48,18 @@ std::string current_error() {
     return error.what();
   } catch (...) {
     return "unknown C++ exception";
+  }
+}
+
+gallop_status current_status() {
+  try {
+    throw;
+  } catch (const Retryable&) {
+    return GALLOP_OUT_OF_MEMORY_UNDONE;
+  } catch (const c10::OutOfMemoryError&) {
+    return GALLOP_OUT_OF_MEMORY;
+  } catch (...) {
+    return GALLOP_FAILED;
   }
 }
 
@@ -95,7 +108,7 @@ void drain(Reader& in) {
 int call(uintptr_t function, const uint64_t* args, size_t length, void* data, size_t size,
          gallop_reply* reply) noexcept {
   Writer out;
-  int failed = 0;
+  gallop_status status = GALLOP_OK;
   Reader in(args, length, {data, size});
   try {
     const CallGuard guard;
@@ -104,10 +117,10 @@ int call(uintptr_t function, const uint64_t* args, size_t length, void* data, si
     drain(in);
     out.clear();
     out.write(current_error());
-    failed = 1;
+    status = current_status();
   }
   fill(reply, out);
-  return failed;
+  return status;
 }
 
 void release(const uintptr_t* handles, size_t count) noexcept {
@@ -117,6 +130,7 @@ void release(const uintptr_t* handles, size_t count) noexcept {
 void init(gallop_host go) noexcept {
   host = go;
   install_allocator();
+  preload_cuda_libraries();
 }
 
 // A call into Go that has not returned yet.

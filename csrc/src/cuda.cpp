@@ -8,6 +8,7 @@
 
 #include "binding.h"
 #include "compat.h"
+#include "cuda_api.h"
 
 namespace gallop {
 namespace {
@@ -20,9 +21,8 @@ int deviceCount() { return at::hasCUDA() ? at::detail::getCUDAHooks().deviceCoun
 // Checks that `device` is a GPU of this machine, and makes CUDA ready for use.
 at::Device ready(at::Device device) {
   TORCH_CHECK(device.is_cuda(), device, " is not a CUDA device");
-#ifndef GALLOP_CUDA
-  TORCH_CHECK(false, "this runtime's libtorch was built without CUDA; run `gallop setup --cuda`");
-#endif
+  TORCH_CHECK(at::detail::getCUDAHooks().isBuilt(),
+              "this runtime's libtorch was built without CUDA; run `gallop setup --cuda`");
   const int count = deviceCount();
   TORCH_CHECK(count > 0, "no GPU was found; check the NVIDIA driver and CUDA_VISIBLE_DEVICES");
   TORCH_CHECK(device.index() < count, "there is no ", device, ": this process sees ", count,
@@ -39,6 +39,11 @@ void defineDevices() {
   define("cuda.device_count", [] { return deviceCount(); });
   define("mps.available", [] { return at::hasMPS(); });
   define("cuda.current_device", [] { return ready(c10::kCUDA); });
+  define("cuda.identify", [](at::Device device) {
+    const c10::DeviceIndex index = ready(device).index();
+    const GpuIdentity identity = cudaApi().identify(index);
+    return std::tuple(identity.name, identity.uuid);
+  });
   define("cuda.device_guard",
          [](at::Device device) { return std::make_shared<c10::DeviceGuard>(ready(device)); });
   define("cuda.synchronize", [](at::Device device) {
@@ -96,7 +101,23 @@ void defineMemory() {
   });
 }
 
+// Sets libtorch's switches, in this order, and returns what they were: TF32 in cuBLAS and in cuDNN,
+// cuDNN's benchmark mode, and deterministic algorithms.
+std::vector<bool> exchangeSwitches(const std::vector<bool>& on) {
+  at::Context& context = at::globalContext();
+  std::vector<bool> before{context.allowTF32CuBLAS(), context.allowTF32CuDNN(),
+                           context.benchmarkCuDNN(), context.deterministicAlgorithms()};
+  context.setAllowTF32CuBLAS(on.at(0));
+  context.setAllowTF32CuDNN(on.at(1));
+  context.setBenchmarkCuDNN(on.at(2));
+  context.setDeterministicAlgorithms(on.at(3), /*warn_only=*/false);
+  context.setDeterministicCuDNN(on.at(3));
+  return before;
+}
+
 const Definitions kCudaFunctions{[] {
+  define("cuda.exchange_switches",
+         [](const std::vector<bool>& on) { return exchangeSwitches(on); });
   defineDevices();
   defineStreams();
   defineMemory();

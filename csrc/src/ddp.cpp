@@ -105,7 +105,7 @@ Indices backward(const std::vector<std::shared_ptr<Synchronizer>>& all,
 // Sends tensors of one device as one row of bytes.
 void broadcastTogether(dist::Communicator& group, c10::ArrayRef<at::Tensor> tensors, size_t bytes) {
   const auto send = [&](const at::Tensor& t) {
-    group.run(group.request(dist::Kind::kBroadcast, {t}));
+    group.run(group.updateRequest(dist::Kind::kBroadcast, {t}));
   };
   if (tensors.size() == 1) return send(tensors[0]);
   const at::Tensor row =
@@ -146,6 +146,8 @@ const Definitions kDdpFunctions{[] {
   define("ddp.backward", [](const std::vector<std::shared_ptr<Synchronizer>>& models,
                             const std::optional<at::Tensor>& loss, bool sync,
                             bool overlap) { return backward(models, loss, sync, overlap); });
+  define("ddp.end_backward",
+         [](const std::shared_ptr<dist::Group>& group) { group->communicator->endBackward(); });
   define("ddp.broadcast", [](const std::shared_ptr<dist::Group>& group, const Tensors& tensors) {
     broadcast(*group->communicator, tensors);
   });

@@ -22,7 +22,7 @@ Tensor allGather(dist::Communicator& group, const Tensor& part) {
   std::vector<int64_t> shape = part.sizes().vec();
   shape.insert(shape.begin(), group.size());
   const Tensor whole = at::empty(shape, part.options());
-  group.run(group.request(dist::Kind::kAllGatherInto, {whole, part}));
+  group.run(group.updateRequest(dist::Kind::kAllGatherInto, {whole, part}));
   return whole;
 }
 
@@ -113,14 +113,25 @@ Normalized forwardOnCuda(const Layer& layer, const Tensor& x, const Optional& we
                          const Optional& bias) {
   const int64_t channels = x.size(1);
   const auto options = x.options().dtype(at::toOpMathType(x.scalar_type()));
-  Tensor mine = at::zeros({2 * channels + 1}, options);
-  if (x.numel() > 0) {
+  Tensor mine;
+  if (x.numel() == 0) {
+    mine = at::zeros({2 * channels + 1}, options);
+    mine.narrow(0, channels, channels).fill_(1);  // The kernel divides by each invstd.
+  } else {
     const auto [mean, invstd] = at::batch_norm_stats(x, layer.eps);
     mine = at::cat({mean, invstd, at::full({1}, x.numel() / channels, options)});
   }
   Tensor all = allGather(*layer.group->communicator, mine);
-  all = all.index_select(0, all.select(1, 2 * channels).nonzero().squeeze(1));
+  // The kernel also divides by the count so far, so ranks without samples go last. To leave them
+  // out, as PyTorch does, the host would have to wait for the counts.
+  all =
+      all.index_select(0, all.select(1, 2 * channels).eq(0).to(at::kByte).argsort(true, 0, false));
   const Tensor counts = all.select(1, 2 * channels).contiguous();
+  // A rank without samples does wait, since the running statistics must stay if no rank has any.
+  if (x.numel() == 0 && !counts[0].is_nonzero()) {
+    const Tensor zeros = at::zeros({channels}, options);
+    return {at::empty_like(x), zeros, zeros, counts.to(at::kInt)};
+  }
   const auto [mean, invstd] = at::batch_norm_gather_stats_with_counts(
       x, all.narrow(1, 0, channels).contiguous(), all.narrow(1, channels, channels).contiguous(),
       layer.running_mean, layer.running_var, layer.momentum, layer.eps,

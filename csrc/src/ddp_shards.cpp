@@ -198,11 +198,13 @@ class Shards : public Synchronizer {
     dist::Communicator& group = communicator();
     if (bucket.owner == kEveryone) {
       bucket.stretch = at::empty({bucket.end - bucket.begin}, row.options());
-      in_flight_ = group.start(group.request(Kind::kReduceScatter, {bucket.stretch, row}), true);
+      in_flight_ =
+          group.start(group.updateRequest(Kind::kReduceScatter, {bucket.stretch, row}), true);
     } else {
       if (bucket.owner == rank()) bucket.stretch = row;
-      in_flight_ = group.start(group.request(Kind::kReduce, {row}, dist::Op::kSum, bucket.owner),
-                               /*eager=*/true);
+      in_flight_ =
+          group.start(group.updateRequest(Kind::kReduce, {row}, dist::Op::kSum, bucket.owner),
+                      /*eager=*/true);
     }
     bucket.reduced = true;
   }
@@ -242,8 +244,8 @@ class Shards : public Synchronizer {
     }
     dist::Communicator& group = communicator();
     group.run(bucket.owner == kEveryone
-                  ? group.request(Kind::kAllGatherInto, {row, own})
-                  : group.request(Kind::kBroadcast, {row}, dist::Op::kSum, bucket.owner));
+                  ? group.updateRequest(Kind::kAllGatherInto, {row, own})
+                  : group.updateRequest(Kind::kBroadcast, {row}, dist::Op::kSum, bucket.owner));
     for (const size_t i : bucket.members) {
       const Member& m = members_[i];
       if (m.end - m.begin < parameter(i).numel()) parameter(i).copy_(placeOf(i, row));

@@ -71,6 +71,11 @@ void defineGroup() {
                             int64_t timeout) {
     return connectGloo(s->of(group, "cpu"), rank, size, interfaces, address, Milliseconds(timeout));
   });
+  // For what ranks must know of each other before they form a group. The texts have one length.
+  define("gloo.all_gather", [](const std::shared_ptr<BackendPtr>& gloo, const std::string& mine) {
+    const std::vector<char> all = allGatherPlain(**gloo, std::vector(mine.begin(), mine.end()));
+    return std::string(all.begin(), all.end());
+  });
   define("dist.segment_size", [](size_t ranks) { return SharedMemory::segmentSize(ranks); });
   // Takes the backends out of their handles.
   define("dist.new",
@@ -85,8 +90,9 @@ void defineGroup() {
   define("dist.status", [](GroupRef g) {
     const Status s = g->communicator->status();
     return std::tuple(static_cast<int>(s.fault), s.reason, s.started, s.finished, s.call, s.peer,
-                      s.seconds);
+                      s.seconds, s.number, s.alike, s.headers);
   });
+  define("dist.drain", [](GroupRef g) { g->communicator->drain(); });
   define("dist.depart", [](GroupRef g, int64_t calls) { g->communicator->depart(calls); });
   define("dist.abort", [](GroupRef g, const std::string& why) { g->communicator->abort(why); });
   define("dist.close", [](GroupRef g) { g->communicator->close(); });

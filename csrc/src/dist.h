@@ -15,7 +15,7 @@ struct Group {
   // Offers allreduce (sparse too), broadcast, allgather, _allgather_base, _reduce_scatter_base and
   // barrier, on one tensor each, for CPU and CUDA. Calls are checked and ordered with those made
   // from Go, and their works and futures fail when the group does. A call may block until the other
-  // ranks make it: on shared memory the work is done before it returns.
+  // ranks make it: on shared memory the work is done before it returns. On NCCL it never does.
   c10::intrusive_ptr<c10d::ProcessGroup> process_group;
 };
 

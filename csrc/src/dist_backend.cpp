@@ -74,7 +74,7 @@ class Backend : public c10d::Backend {
 
  private:
   WorkPtr start(Kind kind, Tensors tensors, Op op = Op::kSum, int64_t root = 0) {
-    return communicator_->start(communicator_->request(kind, std::move(tensors), op, root),
+    return communicator_->start(communicator_->updateRequest(kind, std::move(tensors), op, root),
                                 /*eager=*/true);
   }
 

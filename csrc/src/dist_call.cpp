@@ -8,7 +8,8 @@ namespace {
 constexpr const char* kKindNames[] = {
     "Barrier",       "AllReduce", "Reduce",         "Broadcast",       "AllGather",
     "AllGatherInto", "Gather",    "Scatter",        "ReduceScatter",   "AllToAll",
-    "Send",          "Recv",      "BroadcastValue", "AllGatherValues", "AllReduceFloats"};
+    "Send",          "Recv",      "BroadcastValue", "AllGatherValues", "AllReduceFloats",
+    "EndOfBackward"};
 constexpr const char* kOpNames[] = {"sum", "average", "min", "max", "product"};
 
 // A header may come from another process, so its numbers are not trusted as indices.
@@ -40,7 +41,7 @@ std::string dtypeName(c10::ScalarType dtype) {
 
 std::string describeTensor(const Call& call) {
   std::string text = (call.sparse ? "sparse " : "") + dtypeName(call.dtype) + "[";
-  for (int i = 0; i < std::min(call.dims, Call::kMaxDims); ++i) {
+  for (int i = 0; i < std::min<int>(call.dims, Call::kMaxDims); ++i) {
     if (i > 0) text += " ";
     text += call.shape[i] < 0 ? "*" : std::to_string(call.shape[i]);
   }
@@ -55,6 +56,10 @@ bool Call::uneven() const {
   return kind == Kind::kAllGather || kind == Kind::kGather || kind == Kind::kBroadcastValue ||
          kind == Kind::kAllGatherValues;
 }
+
+bool Call::hasTensor() const { return kind != Kind::kBarrier && kind != Kind::kEndOfBackward; }
+
+bool Call::isTransfer() const { return kind == Kind::kSend || kind == Kind::kRecv; }
 
 bool Call::reduces() const {
   return kind == Kind::kAllReduce || kind == Kind::kReduce || kind == Kind::kReduceScatter ||
@@ -81,7 +86,7 @@ std::string Call::describe() const {
   const auto add = [&](const std::string& argument) {
     text += (text.back() == '(' ? "" : ", ") + argument;
   };
-  if (kind != Kind::kBarrier && kind != Kind::kBroadcastValue && kind != Kind::kAllGatherValues) {
+  if (hasTensor() && kind != Kind::kBroadcastValue && kind != Kind::kAllGatherValues) {
     add(describeTensor(*this));
   }
   if (reduces()) add(nameOf(kOpNames, op));
@@ -96,6 +101,9 @@ Mismatch::Mismatch(int64_t rank_a, const Call& a, int64_t rank_b, const Call& b)
                          " but rank " + std::to_string(rank_b) + " called " + b.describe()) {}
 
 void verify(const std::vector<Call>& calls, const std::vector<int64_t>& names) {
+  for (const Call& call : calls) {
+    if (call.journal != calls[0].journal) throw JournalsDiffer();
+  }
   for (size_t r = 1; r < calls.size(); ++r) {
     if (!calls[0].matches(calls[r])) throw Mismatch(names[0], calls[0], names[r], calls[r]);
   }

@@ -28,6 +28,7 @@ enum class Kind : uint8_t {
   kBroadcastValue,
   kAllGatherValues,
   kAllReduceFloats,
+  kEndOfBackward,  // A barrier of the shim's own, at which ranks compare their journals.
 };
 
 enum class Op : uint8_t { kSum, kAverage, kMin, kMax, kProduct };
@@ -40,13 +41,16 @@ struct Call {
   c10::ScalarType dtype = c10::ScalarType::Byte;
   c10::DeviceType device = c10::DeviceType::CPU;
   int32_t root = 0;  // The peer, for kSend and kRecv.
-  int32_t sparse = 0;
-  int32_t dims = 0;
+  int16_t sparse = 0;
+  int16_t dims = 0;
+  uint32_t journal = 0;  // See Journal.
   int64_t numel = 0;
   int64_t shape[kMaxDims] = {};
 
   // Whether each rank may bring a shape of its own.
   bool uneven() const;
+  bool hasTensor() const;
+  bool isTransfer() const;
   bool reduces() const;
   bool rooted() const;
   bool sameTensor(const Call& other) const;
@@ -55,14 +59,18 @@ struct Call {
   std::string describe() const;
 };
 
-static_assert(sizeof(Call) == 128 && std::is_trivially_copyable_v<Call>);
+static_assert(sizeof(Call) == 128 && std::has_unique_object_representations_v<Call>);
 
 struct Mismatch : std::runtime_error {
+  using std::runtime_error::runtime_error;
   Mismatch(int64_t rank_a, const Call& a, int64_t rank_b, const Call& b);
 };
 
-// Throws Mismatch, with the same text on every rank, unless all calls match. `names` holds each
-// member's rank in the whole job.
+// The ranks differed before these calls, in some that they did not compare. Journal says in which.
+struct JournalsDiffer : std::exception {};
+
+// Throws JournalsDiffer or Mismatch, the same on every rank, unless all calls match. `names` holds
+// each member's rank in the whole job.
 void verify(const std::vector<Call>& calls, const std::vector<int64_t>& names);
 
 }  // namespace gallop::dist

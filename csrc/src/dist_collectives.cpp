@@ -52,15 +52,6 @@ Options rootedAt(int root, Options options = {}) {
   return options;
 }
 
-// Waits for `work`, unless it runs on a stream and the caller will.
-void settle(WorkPtr work, WorkPtr* on_stream) {
-  if (on_stream != nullptr) {
-    *on_stream = std::move(work);
-  } else {
-    work->wait();
-  }
-}
-
 Tensors movedTo(Tensors tensors, c10::Device device) {
   for (at::Tensor& t : tensors) {
     if (t.device() != device) t = t.to(device);
@@ -87,28 +78,51 @@ SharedMemory* Communicator::memory(const Call& call) const {
   return onNccl(call) || call.sparse ? nullptr : memory_.get();
 }
 
+// Whether the ranks will compare this call later instead of now.
+bool Communicator::journals(const Request& request) const {
+  return request.in_update && checks_ && onNccl(request.call) && !journal_.full();
+}
+
+// Sends a header with the next round on shared memory.
+void Communicator::announce(const Call& call) {
+  ++headers_;
+  memory_->announce(journal_.stamp(call));
+}
+
 // Returns every rank's header, verified. No rank returns before all have called it.
 std::vector<Call> Communicator::exchange(const Call& call) {
   if (memory_) {
-    memory_->announce(call);
+    announce(call);
     memory_->meet();
     return memory_->calls();
   }
-  at::Tensor mine = tensorOf(call);
-  at::Tensor all = at::empty({size_ * mine.numel()}, at::kByte);
-  gloo_->_allgather_base(all, mine)->wait();
-  std::vector<Call> calls(size_);
-  std::memcpy(calls.data(), all.data_ptr(), all.nbytes());
+  ++headers_;
+  if (size_ == 1) return {call};
+  std::vector<Call> calls = allGatherPlain(*gloo_, std::vector{journal_.stamp(call)});
   verify(calls, names_);
   return calls;
 }
 
-void Communicator::compare(const Call& call) {
-  if (checks_ || has_memory_) exchange(call);
+void Communicator::compare(const Request& request) {
+  if (journals(request)) return;
+  if (checks_ || (has_memory_ && !onNccl(request.call))) exchange(request.call);
+}
+
+// Waits for `work`, unless the caller will. On NCCL it is the current stream that waits.
+void Communicator::settle(const Request& request, WorkPtr work, WorkPtr* on_stream) {
+  if (const Call& call = request.call; onNccl(call)) {
+    const int64_t number = call.isTransfer() ? 0 : started_.load();
+    work = backlog_->add(call, number, wire(request), std::move(work));
+  }
+  if (on_stream != nullptr) {
+    *on_stream = std::move(work);
+  } else {
+    work->wait();
+  }
 }
 
 Tensors Communicator::dispatch(const Request& request, WorkPtr* on_stream) {
-  if (size_ == 1) return alone(request);
+  if (size_ == 1 && !onNccl(request.call)) return alone(request);
   const Call& call = request.call;
   // The caller can take over the wait only if nothing has to be done after it.
   if (!onNccl(call) || call.op == Op::kAverage || !request.tensors[0].is_contiguous() ||
@@ -117,6 +131,7 @@ Tensors Communicator::dispatch(const Request& request, WorkPtr* on_stream) {
   }
   switch (call.kind) {
     case Kind::kBarrier:
+    case Kind::kEndOfBackward:
       if (checks_ || has_memory_) {
         exchange(call);
       } else {
@@ -153,7 +168,7 @@ Tensors Communicator::dispatch(const Request& request, WorkPtr* on_stream) {
       const Staged staged(request.tensors[0], wire(request));
       Tensors bytes{asBytes(staged.dense())};
       const bool sends = call.kind == Kind::kSend;
-      settle(sends ? nccl_->send(bytes, call.root, 0) : nccl_->recv(bytes, call.root, 0),
+      settle(request, sends ? nccl_->send(bytes, call.root, 0) : nccl_->recv(bytes, call.root, 0),
              on_stream);
       if (!sends) staged.writeBack();
       return {};
@@ -188,11 +203,12 @@ void Communicator::reduce(const Request& request, WorkPtr* on_stream) {
   const Staged staged(receives ? request.tensors[0] : request.tensors[0].clone(), wire(request));
   Tensors data{asReal(staged.dense())};
   if (SharedMemory* shared = memory(call)) {
-    shared->announce(call);
+    announce(call);
     shared->allReduce(memoryOf(data[0]), data[0].scalar_type(), wireOp(call));
   } else {
-    compare(call);
+    compare(request);
     settle(
+        request,
         call.kind == Kind::kReduce
             ? backend(call).reduce(data, rootedAt(call.root, reducing<c10d::ReduceOptions>(call)))
             : backend(call).allreduce(data, reducing<c10d::AllreduceOptions>(call)),
@@ -208,12 +224,13 @@ void Communicator::reduceScatter(const Request& request, WorkPtr* on_stream) {
   at::Tensor out = flat(asReal(staged.dense()));
   at::Tensor in = flat(asReal(Staged(request.tensors[1], wire(request)).dense()));
   if (SharedMemory* shared = memory(call)) {
-    shared->announce(call);
+    announce(call);
     shared->reduceScatter(memoryOf(out), memoryOf(in), out.scalar_type(), wireOp(call));
   } else {
-    compare(call);
+    compare(request);
     if (out.numel() == 0 && !as_pytorch_) return;
-    settle(backend(call)._reduce_scatter_base(out, in, reducing<c10d::ReduceScatterOptions>(call)),
+    settle(request,
+           backend(call)._reduce_scatter_base(out, in, reducing<c10d::ReduceScatterOptions>(call)),
            on_stream);
   }
   if (call.op == Op::kAverage) out.div_(size_);
@@ -224,12 +241,13 @@ void Communicator::broadcast(const Request& request, WorkPtr* on_stream) {
   const Call& call = request.call;
   const Staged staged(request.tensors[0], wire(request));
   if (SharedMemory* shared = memory(call)) {
-    shared->announce(call);
+    announce(call);
     shared->broadcast(memoryOf(staged.dense()), call.root);
   } else {
-    compare(call);
+    compare(request);
     Tensors bytes{asBytes(staged.dense())};
-    settle(backend(call).broadcast(bytes, rootedAt<c10d::BroadcastOptions>(call.root)), on_stream);
+    settle(request, backend(call).broadcast(bytes, rootedAt<c10d::BroadcastOptions>(call.root)),
+           on_stream);
   }
   if (rank_ != call.root) staged.writeBack();
 }
@@ -256,14 +274,14 @@ void Communicator::allGatherInto(const Request& request, WorkPtr* on_stream) {
     for (int r = 0; r < size_; ++r) {
       parts[r] = memoryOf(staged.dense()).subspan(r * in.nbytes(), in.nbytes());
     }
-    shared->announce(call);
+    announce(call);
     shared->allGather(parts, memoryOf(in));
   } else {
-    compare(call);
+    compare(request);
     if (in.numel() == 0 && !as_pytorch_) return;
     at::Tensor out_bytes = asBytes(staged.dense());
     at::Tensor in_bytes = asBytes(in);
-    settle(backend(call)._allgather_base(out_bytes, in_bytes), on_stream);
+    settle(request, backend(call)._allgather_base(out_bytes, in_bytes), on_stream);
   }
   staged.writeBack();
 }
@@ -297,9 +315,9 @@ Tensors Communicator::gather(const Request& request) {
     Tensors mine{padded(in)};
     std::vector<Tensors> theirs(out.empty() ? 0 : 1);
     for (const at::Tensor& t : out) theirs[0].push_back(padded(t));
-    (to_all ? backend(call).allgather(theirs, mine)
-            : backend(call).gather(theirs, mine, rootedAt<c10d::GatherOptions>(call.root)))
-        ->wait();
+    settle(request,
+           to_all ? backend(call).allgather(theirs, mine)
+                  : backend(call).gather(theirs, mine, rootedAt<c10d::GatherOptions>(call.root)));
     for (size_t r = 0; r < out.size(); ++r) {
       const at::Tensor bytes = asBytes(out[r]);
       if (bytes.numel() != longest) bytes.copy_(theirs[0][r].narrow(0, 0, bytes.numel()));
@@ -310,7 +328,7 @@ Tensors Communicator::gather(const Request& request) {
 
 void Communicator::scatter(const Request& request) {
   const Call& call = request.call;
-  compare(call);
+  compare(request);
   if (call.numel == 0 && !as_pytorch_) return;
   const Staged staged(request.tensors[0], wire(request));
   Tensors out{asBytes(staged.dense())};
@@ -320,13 +338,13 @@ void Communicator::scatter(const Request& request) {
     // The output may be one of the parts, which must not change before it is sent.
     parts[0].push_back(asBytes(part.is_alias_of(out[0]) ? part.clone() : part));
   }
-  backend(call).scatter(out, parts, rootedAt<c10d::ScatterOptions>(call.root))->wait();
+  settle(request, backend(call).scatter(out, parts, rootedAt<c10d::ScatterOptions>(call.root)));
   staged.writeBack();
 }
 
 Tensors Communicator::allToAll(const Request& request) {
   const Call& call = request.call;
-  compare(call);
+  compare(request);
   Tensors parts;
   std::vector<int64_t> rows;
   std::vector<int64_t> sent_bytes;
@@ -335,7 +353,7 @@ Tensors Communicator::allToAll(const Request& request) {
     rows.push_back(t.size(0));
     sent_bytes.push_back(parts.back().numel());
   }
-  if (!as_pytorch_) {
+  if (!as_pytorch_ && size_ > 1) {
     at::Tensor mine = at::tensor(rows, at::kLong);
     at::Tensor theirs = at::empty_like(mine);
     std::vector<int64_t> equal;
@@ -360,7 +378,7 @@ Tensors Communicator::allToAll(const Request& request) {
     received_bytes.clear();
     sent_bytes.clear();
   }
-  backend(call).alltoall_base(received, sent, received_bytes, sent_bytes)->wait();
+  settle(request, backend(call).alltoall_base(received, sent, received_bytes, sent_bytes));
   for (int r = 0; r < size_; ++r) asBytes(out[r]).copy_(pieces[r]);
   return out;
 }

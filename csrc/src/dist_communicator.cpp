@@ -3,12 +3,24 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/GradMode.h>
 
+#include <future>
 #include <thread>
 
 namespace gallop::dist {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+
+// How long a rank waits for NCCL to abort or shut down, which may in turn wait for other ranks.
+constexpr std::chrono::seconds kNcclPatience{5};
+
+// Runs `task` on a thread of its own, and waits for it no longer than `patience`.
+void runDetached(std::function<void()> task, Clock::duration patience) {
+  std::packaged_task<void()> packaged(std::move(task));
+  const std::future<void> done = packaged.get_future();  // An error leaves nothing more to try.
+  std::thread(std::move(packaged)).detach();
+  done.wait_for(patience);
+}
 
 // Communication is invisible to autograd, as it is in PyTorch.
 struct OutsideAutograd {
@@ -21,12 +33,22 @@ class Work : public c10d::Work {
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
   std::vector<at::Tensor> result() override { return future_->value().toTensorVector(); }
 
+  // What an operation queued on one stream may be waited for on another.
+  bool wait(std::chrono::milliseconds timeout) override {
+    c10d::Work::wait(timeout);
+    if (queued_) queued_->block(streamOf(queued_->device()));
+    return true;
+  }
+
   // Completes with what `operation` returns or throws.
   template <typename F>
   void complete(const Request& request, F operation) {
     Tensors made;
     try {
       made = operation();
+      if (request.call.device == c10::kCUDA) {
+        queued_.emplace(c10::kCUDA).record(streamOf(request.tensors[0].device()));
+      }
     } catch (...) {
       future_->setError(std::current_exception());
       finish(std::current_exception());
@@ -38,18 +60,18 @@ class Work : public c10d::Work {
   }
 
  private:
+  std::optional<c10::Event> queued_;
   const c10::intrusive_ptr<c10::ivalue::Future> future_ =
       c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
 };
-
-bool isTransfer(const Call& call) { return call.kind == Kind::kSend || call.kind == Kind::kRecv; }
 
 }  // namespace
 
 // An operation in progress: the watchdog sees it, and close() waits for it.
 class Communicator::Activity {
  public:
-  Activity(Communicator& owner, const Call& call) : call(call), owner_(owner) {
+  Activity(Communicator& owner, const Call& call)
+      : pending{call, call.isTransfer() ? 0 : owner.started_ + 1, Clock::now()}, owner_(owner) {
     const std::lock_guard lock(owner_.mutex_);
     if (owner_.fault_ != Fault::kNone) throw std::runtime_error(owner_.reason_);
     owner_.activities_.push_back(this);
@@ -70,19 +92,18 @@ class Communicator::Activity {
       const OutsideAutograd mode;
       return f();
     } catch (const Mismatch& e) {
-      owner_.fail(Fault::kMismatch, e.what(), this);
+      owner_.fail(Fault::kMismatch, e.what(), pending);
       throw;
     } catch (const c10::Error& e) {
-      owner_.fail(Fault::kTransport, e.what_without_backtrace(), this);
+      owner_.fail(Fault::kTransport, e.what_without_backtrace(), pending);
       throw;
     } catch (const std::exception& e) {
-      owner_.fail(Fault::kTransport, e.what(), this);
+      owner_.fail(Fault::kTransport, e.what(), pending);
       throw;
     }
   }
 
-  const Call call;
-  const Clock::time_point since = Clock::now();
+  const Pending pending;
 
  private:
   Communicator& owner_;
@@ -134,7 +155,7 @@ Communicator::Communicator(int rank, std::vector<int64_t> names, Transports tran
 }
 
 Tensors Communicator::run(const Request& request) {
-  if (isTransfer(request.call) && !onNccl(request.call)) {
+  if (request.call.isTransfer() && !onNccl(request.call)) {
     transfer(request)();
     return {};
   }
@@ -144,7 +165,7 @@ Tensors Communicator::run(const Request& request) {
 
 WorkPtr Communicator::start(Request request, bool eager) {
   const auto work = c10::make_intrusive<Work>();
-  if (isTransfer(request.call) && !onNccl(request.call)) {
+  if (request.call.isTransfer() && !onNccl(request.call)) {
     // Transfers complete in any order, so each needs a thread to wait on.
     std::thread([self = shared_from_this(), work, request, finish = transfer(request)]() mutable {
       work->complete(request, [&] {
@@ -202,15 +223,50 @@ void Communicator::serve() {
 }
 
 Tensors Communicator::execute(const Request& request, WorkPtr* on_stream) {
+  if (onNccl(request.call)) pollNccl();
   const Activity activity(*this, request.call);
   return activity.step([&] {
-    if (isTransfer(request.call)) return dispatch(request, on_stream);
+    if (request.call.isTransfer()) return dispatch(request, on_stream);
     ++started_;
     checkCollective();
-    Tensors made = dispatch(request, on_stream);
+    Tensors made;
+    try {
+      made = dispatch(request, on_stream);
+    } catch (const JournalsDiffer&) {
+      journal_.explain(request.call, *gloo_, names_);
+    }
+    journals(request) ? journal_.add(request.call) : journal_.clear();
     ++finished_;
     return made;
   });
+}
+
+void Communicator::endBackward() {
+  if (has_nccl_ && checks_) run(request(Kind::kEndOfBackward, {}));
+}
+
+void Communicator::pollNccl() {
+  if (!has_nccl_ || fault_ != Fault::kNone) return;
+  std::unique_lock lock(transports_mutex_);
+  const BackendPtr nccl = nccl_;
+  lock.unlock();
+  try {
+    if (nccl) backlog_->prune(*nccl);
+  } catch (const c10::Error& e) {
+    fail(Fault::kTransport, e.what_without_backtrace(), backlog_->oldest());
+  } catch (const std::exception& e) {
+    fail(Fault::kTransport, e.what(), backlog_->oldest());
+  }
+}
+
+// It polls, because a wait inside CUDA would outlast a failure on another stream or rank.
+void Communicator::drain() {
+  for (std::chrono::microseconds pause{20};; pause = std::min(2 * pause, decltype(pause){1000})) {
+    pollNccl();
+    if (!backlog_->oldest()) return;
+    throwIfFailed();
+    std::this_thread::sleep_for(pause);
+  }
 }
 
 // Takes a place in the order of messages to or from one rank, and returns what completes it.
@@ -221,39 +277,49 @@ std::function<void()> Communicator::transfer(const Request& request) {
   };
 }
 
+void Communicator::throwIfFailed() const {
+  if (fault_ == Fault::kNone) return;
+  const std::lock_guard lock(mutex_);
+  throw std::runtime_error(reason_);
+}
+
 void Communicator::checkCollective() const {
-  if (fault_ != Fault::kNone) {
-    const std::lock_guard lock(mutex_);
-    throw std::runtime_error(reason_);
-  }
+  throwIfFailed();
   if (started_ > last_possible_) throw std::runtime_error("a rank has gone");
 }
 
-void Communicator::fail(Fault fault, const std::string& reason, const Activity* in) {
+void Communicator::fail(Fault fault, const std::string& reason, const std::optional<Pending>& in) {
+  backlog_->freeze();
   const std::lock_guard lock(mutex_);
   if (fault_ != Fault::kNone) return;
   reason_ = reason;
-  if (in != nullptr) failed_in_ = in->call;
+  failed_in_ = in;
   fault_ = fault;
   work_.notify_all();
 }
 
-Status Communicator::status() const {
+Status Communicator::status() {
+  pollNccl();
+  const std::optional<Pending> queued = backlog_->oldest();
   const std::lock_guard lock(mutex_);
   Status status;
   status.fault = fault_;
   status.reason = reason_;
   status.started = started_;
   status.finished = finished_;
-  std::optional<Call> call = failed_in_;
-  if (!call && !activities_.empty()) {
-    call = activities_[0]->call;
-    status.seconds = std::chrono::duration<double>(Clock::now() - activities_[0]->since).count();
+  status.headers = headers_;
+  // A collective on the GPU is older than any on the host. A transfer there may wait on its own.
+  std::optional<Pending> shown = queued;
+  if (!activities_.empty() && (!queued || queued->call.isTransfer())) {
+    shown = activities_[0]->pending;
   }
-  if (call) {
-    status.call = call->describe();
-    if (isTransfer(*call)) status.peer = call->root;
-  }
+  if (failed_in_) shown = failed_in_;
+  if (!shown) return status;
+  status.call = shown->call.describe();
+  status.peer = shown->call.isTransfer() ? shown->call.root : -1;
+  status.seconds = std::chrono::duration<double>(Clock::now() - shown->since).count();
+  status.number = shown->number;
+  status.alike = !shown->call.isTransfer() && !shown->call.uneven();
   return status;
 }
 
@@ -264,12 +330,12 @@ void Communicator::depart(int64_t calls) {
 }
 
 void Communicator::abort(const std::string& reason) {
-  fail(Fault::kAborted, reason, nullptr);
+  fail(Fault::kAborted, reason, std::nullopt);
   const std::lock_guard lock(transports_mutex_);
   if (std::exchange(interrupted_, true)) return;
   if (memory_) memory_->wake();
   if (gloo_) interruptGloo();
-  if (nccl_) nccl_->abort();
+  if (nccl_) runDetached([nccl = nccl_] { nccl->abort(); }, kNcclPatience);
 }
 
 // ProcessGroupGloo cannot be aborted. But when a receive times out, gloo closes every connection of
@@ -291,9 +357,10 @@ void Communicator::interruptGloo() {
 }
 
 void Communicator::close() {
-  fail(Fault::kAborted, "the group is closed", nullptr);
+  fail(Fault::kAborted, "the group is closed", std::nullopt);
+  const bool queued = backlog_->oldest().has_value();
   std::unique_lock lock(mutex_);
-  if (!activities_.empty()) {
+  if (queued || !activities_.empty()) {
     lock.unlock();
     abort("the group is closed");
     lock.lock();
@@ -302,8 +369,17 @@ void Communicator::close() {
   lock.unlock();
 
   const std::lock_guard transports(transports_mutex_);
-  if (nccl_ && !interrupted_) nccl_->shutdown();
-  nccl_.reset();
+  backlog_->release();
+  if (nccl_) {
+    // Destroying the backend joins its watchdog, which may sleep for minutes after an error.
+    const bool aborted = interrupted_;
+    runDetached(
+        [nccl = std::move(nccl_), aborted]() mutable {
+          const BackendPtr last = std::move(nccl);
+          if (!aborted) last->shutdown();
+        },
+        aborted ? Clock::duration::zero() : kNcclPatience);
+  }
   gloo_.reset();
   memory_.reset();
 }

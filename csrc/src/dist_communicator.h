@@ -12,13 +12,12 @@
 #include <mutex>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "dist_backlog.h"
+#include "dist_journal.h"
 #include "dist_request.h"
 #include "shm.h"
 
 namespace gallop::dist {
-
-using WorkPtr = c10::intrusive_ptr<c10d::Work>;
-using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 
 // Why a group stopped working. Numbered as in torch/dist.
 enum class Fault : uint8_t { kNone, kAborted, kMismatch, kTransport };
@@ -28,10 +27,13 @@ struct Status {
   Fault fault = Fault::kNone;
   std::string reason;
   int64_t started = 0;   // Collectives begun,
-  int64_t finished = 0;  // and completed.
+  int64_t finished = 0;  // and completed or queued on NCCL.
   std::string call;      // The operation that failed, or else has run longest, if any.
   int64_t peer = -1;     // Its other rank, or -1 for a collective.
   double seconds = 0;
+  int64_t number = 0;   // Its place among the collectives, from 1.
+  bool alike = false;   // All ranks' calls of that number must read as this one does.
+  int64_t headers = 0;  // How often this rank has waited for the others' headers.
 };
 
 struct Transports {
@@ -44,8 +46,8 @@ struct Transports {
 class Communicator : public std::enable_shared_from_this<Communicator> {
  public:
   // `names` holds each member's rank in the whole job. `checks` compares headers before each
-  // collective on gloo and NCCL; shared memory always does. With `as_pytorch`, they see just the
-  // calls that PyTorch would make, so shapes are not exchanged either and must be equal.
+  // collective on gloo and NCCL; shared memory always does for its own. With `as_pytorch`, they see
+  // just the calls that PyTorch would make, so shapes are not exchanged either and must be equal.
   Communicator(int rank, std::vector<int64_t> names, Transports transports, bool checks,
                bool as_pytorch);
 
@@ -56,6 +58,13 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     return {kind, std::move(tensors), op, root, rank_, size_};
   }
 
+  // The same for one of the many calls that make up an update.
+  Request updateRequest(Kind kind, Tensors tensors, Op op = Op::kSum, int64_t root = 0) const {
+    Request made = request(kind, std::move(tensors), op, root);
+    made.in_update = true;
+    return made;
+  }
+
   // Runs an operation on this thread, after the collectives already started, and returns the
   // tensors that it made.
   Tensors run(const Request& request);
@@ -63,7 +72,13 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // allows it to be run at once where that is quicker than handing it to another thread.
   WorkPtr start(Request request, bool eager);
 
-  Status status() const;
+  // Compares the ranks' journals, if they keep any. Every rank calls it after its reductions.
+  void endBackward();
+  // Waits until the GPU has finished the calls on NCCL, and throws unless all went well.
+  void drain();
+
+  // It also looks for an error that NCCL has met since the last call.
+  Status status();
   // A rank has gone after completing `calls` collectives, so no later one can complete.
   void depart(int64_t calls);
   // Fails every operation, present and future.
@@ -76,7 +91,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   class Turn;
 
   // dist_communicator.cpp
-  void fail(Fault fault, const std::string& reason, const Activity* in);
+  void fail(Fault fault, const std::string& reason, const std::optional<Pending>& in);
+  void pollNccl();
+  void throwIfFailed() const;
   void checkCollective() const;
   void interruptGloo();
   void serve();
@@ -89,8 +106,11 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   c10::Device wire(const Request& request) const;
   c10d::Backend& backend(const Call& call) const;
   SharedMemory* memory(const Call& call) const;
+  bool journals(const Request& request) const;
+  void announce(const Call& call);
   std::vector<Call> exchange(const Call& call);
-  void compare(const Call& call);
+  void compare(const Request& request);
+  void settle(const Request& request, WorkPtr work, WorkPtr* on_stream = nullptr);
   Tensors dispatch(const Request& request, WorkPtr* on_stream);
   Tensors alone(const Request& request);
   void reduce(const Request& request, WorkPtr* on_stream);
@@ -119,16 +139,20 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::unique_ptr<SharedMemory> memory_;
   bool interrupted_ = false;
 
+  const std::shared_ptr<Backlog> backlog_ = std::make_shared<Backlog>();
+  Journal journal_;  // For the thread that has the turn.
+
   std::atomic<Fault> fault_ = Fault::kNone;
   std::atomic<int64_t> started_ = 0;
   std::atomic<int64_t> finished_ = 0;
+  std::atomic<int64_t> headers_ = 0;
   std::atomic<int64_t> last_possible_ = std::numeric_limits<int64_t>::max();
 
   mutable std::mutex mutex_;      // Guards all below.
   std::condition_variable idle_;  // An activity or a turn has ended.
   std::condition_variable work_;  // serve() may have something to do.
   std::string reason_;
-  std::optional<Call> failed_in_;
+  std::optional<Pending> failed_in_;
   std::vector<const Activity*> activities_;  // Oldest first.
   bool busy_ = false;                        // Some thread has the turn to run collectives.
   std::deque<std::function<void()>> queue_;  // For the thread in serve().

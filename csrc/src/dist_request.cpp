@@ -65,7 +65,7 @@ Request::Request(Kind kind, Tensors arguments, Op op, int64_t root, int rank, in
   call.kind = kind;
   call.op = op;
   call.root = static_cast<int32_t>(root);
-  if (kind == Kind::kBarrier) return;
+  if (!call.hasTensor()) return;
   if (kind == Kind::kAllToAll) checkParts(tensors, size);
 
   const at::Tensor& first = tensors.at(0);
@@ -82,9 +82,9 @@ Request::Request(Kind kind, Tensors arguments, Op op, int64_t root, int rank, in
   call.dtype = shown.scalar_type();
   call.device = shown.device().type();
   call.sparse = shown.is_sparse();
-  call.dims = static_cast<int32_t>(shown.dim());
+  call.dims = static_cast<int16_t>(shown.dim());
   call.numel = shown.numel();
-  std::copy_n(shown.sizes().begin(), std::min(call.dims, Call::kMaxDims), call.shape);
+  std::copy_n(shown.sizes().begin(), std::min<int>(call.dims, Call::kMaxDims), call.shape);
   if (call.reduces()) checkReduction(call);
 
   switch (kind) {

@@ -2,7 +2,10 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
 
+#include <cstring>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
 #include "dist_call.h"
@@ -19,6 +22,9 @@ struct Request {
 
   Call call;
   Tensors tensors;
+  // One of the many calls that make up an update. On NCCL it goes into the Journal, and does not
+  // wait for the other ranks' headers.
+  bool in_update = false;
 };
 
 // A dense view of `tensor` on `device`, or a copy if there is no such view.
@@ -38,5 +44,19 @@ class Staged {
 
 // A dense tensor's memory as one row of bytes, which every transport can move whatever the dtype.
 at::Tensor asBytes(const at::Tensor& dense);
+
+// Returns every rank's values, end to end. All ranks bring equally many, and at least one.
+template <typename T>
+std::vector<T> allGatherPlain(c10d::Backend& gloo, const std::vector<T>& mine) {
+  // gloo's thread may still use the tensors after a wait has failed, so they own their memory.
+  const auto bytes = static_cast<int64_t>(mine.size() * sizeof(T));
+  at::Tensor in = at::empty({bytes}, at::kByte);
+  at::Tensor out = at::empty({gloo.getSize() * bytes}, at::kByte);
+  std::memcpy(in.data_ptr(), mine.data(), bytes);
+  gloo._allgather_base(out, in)->wait();
+  std::vector<T> all(gloo.getSize() * mine.size());
+  std::memcpy(static_cast<void*>(all.data()), out.data_ptr(), out.nbytes());
+  return all;
+}
 
 }  // namespace gallop::dist

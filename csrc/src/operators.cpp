@@ -6,6 +6,7 @@
 #include <bitset>
 
 #include "preconditions.h"
+#include "retry.h"
 #include "runtime.h"
 
 namespace gallop {
@@ -153,7 +154,7 @@ class Operator {
   void operator()(Reader& in, Writer& out) const {
     torch::jit::Stack stack = read_arguments(in);
     if (precondition_) precondition_(stack);
-    handle_.callBoxed(stack);
+    call(stack);
     for (size_t i = 0; i < stack.size(); ++i) {
       const c10::Argument& result = schema_.returns().at(i);
       if (wrapped_ && result.alias_info() && result.alias_info()->isWrite()) {
@@ -165,6 +166,17 @@ class Operator {
   }
 
  private:
+  void call(torch::jit::Stack& stack) const {
+    if (mutates_) return handle_.callBoxed(stack);
+    Rewind rewind(random_, stack);
+    try {
+      handle_.callBoxed(stack);
+    } catch (const c10::OutOfMemoryError& error) {
+      if (!rewind()) throw;
+      throw Retryable(error.what_without_backtrace());
+    }
+  }
+
   size_t index_of(std::string_view name) const {
     const auto index = schema_.argumentIndexWithName(name);
     TORCH_CHECK(index, "no argument is called \"", name, "\" in ", schema_);
@@ -219,6 +231,8 @@ class Operator {
   c10::OperatorHandle handle_;
   c10::FunctionSchema schema_;
   Precondition precondition_ = precondition_of(schema_);
+  bool mutates_ = schema_.is_mutable();
+  bool random_ = handle_.hasTag(at::Tag::nondeterministic_seeded);
   bool wrapped_;
   std::vector<size_t> positions_;
 };

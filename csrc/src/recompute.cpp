@@ -7,7 +7,7 @@
 
 #include <mutex>
 
-#include "binding.h"
+#include "runtime.h"
 
 namespace gallop {
 namespace {
@@ -66,6 +66,8 @@ class Saver {
     *link = outer_;
   }
   virtual std::unique_ptr<SavedVariableHooks> make_hooks() = 0;
+  virtual size_t saved() const = 0;
+  virtual void forget_after(size_t count) = 0;
 
   static inline thread_local Saver* innermost = nullptr;
 
@@ -129,6 +131,9 @@ class Refill : public Saver {
   std::unique_ptr<SavedVariableHooks> make_hooks() override {
     return std::make_unique<Hooks>(*this);
   }
+
+  size_t saved() const override { return filled_; }
+  void forget_after(size_t count) override { filled_ = count; }
 
   void take(const Tensor& value, bool differentiable) {
     if (const auto slot = done() ? nullptr : slots_[filled_].lock()) {
@@ -197,12 +202,21 @@ class Drop : public Saver {
     return std::make_unique<Hooks>(region_);
   }
 
+  size_t saved() const override { return region_->slots.size(); }
+  void forget_after(size_t count) override {
+    const std::lock_guard lock(region_->mutex);
+    region_->slots.resize(count);
+  }
+
   std::shared_ptr<Region> region_;
 };
 
 std::shared_ptr<Drop> begin_region(Callback function,
                                    const std::vector<std::optional<Tensor>>& inputs) {
+  // The function may move its inputs to any GPU, and draw there.
   std::vector<at::Device> devices{at::kCPU};
+  const int gpus = at::hasCUDA() ? at::detail::getCUDAHooks().deviceCount() : 0;
+  for (int index = 0; index < gpus; ++index) devices.emplace_back(at::kCUDA, index);
   for (const auto& input : inputs) {
     if (input && !input->is_meta() && std::ranges::count(devices, input->device()) == 0) {
       devices.push_back(input->device());
@@ -226,4 +240,11 @@ const Definitions kRecomputeFunctions{[] {
 }};
 
 }  // namespace
+
+size_t saved_in_region() { return Saver::innermost != nullptr ? Saver::innermost->saved() : 0; }
+
+void forget_saved_in_region(size_t count) {
+  if (Saver::innermost != nullptr) Saver::innermost->forget_after(count);
+}
+
 }  // namespace gallop

@@ -14,6 +14,14 @@ Function find_operator(const std::string& name,
 void install_allocator();
 int64_t cpu_bytes() noexcept;
 
+// cuda_libraries.cpp
+void preload_cuda_libraries();
+
+// recompute.cpp. How many tensors autograd has saved in this thread's innermost checkpointed
+// region, and a way back to an earlier count. A region's two runs are matched by these positions.
+size_t saved_in_region();
+void forget_saved_in_region(size_t count);
+
 // threads.cpp
 uintptr_t thread_token() noexcept;
 void set_thread_token(uintptr_t token) noexcept;

@@ -40,6 +40,13 @@ auto memory_of(const at::Tensor& tensor) {
                     reinterpret_cast<uintptr_t>(tensor.mutable_data_ptr()), tensor.nbytes());
 }
 
+// pin_memory keeps a tensor's strides, so it fails on an expanded one and copies the gaps of a
+// slice.
+at::Tensor pinned(const at::Tensor& tensor) {
+  if (tensor.is_non_overlapping_and_dense()) return tensor.pin_memory();
+  return tensor.contiguous().pin_memory();
+}
+
 const Definitions kTensorFunctions{[] {
   using at::Tensor;
   define("tensor.from_go", [](Bytes bytes, const std::vector<int64_t>& shape,
@@ -48,6 +55,7 @@ const Definitions kTensorFunctions{[] {
          [](Bytes bytes, const Tensor& t, at::ScalarType dtype) { to_go(bytes, t, dtype); });
   define("tensor.memory", [](const Tensor& t) { return memory_of(t); });
   define("tensor.handle", [](const Tensor& t) { return t; });
+  define("tensor.pinned", [](const Tensor& t) { return pinned(t); });
   define("tensor.shape", [](const Tensor& t) { return t.sizes(); });
   define("tensor.strides", [](const Tensor& t) { return t.strides(); });
   define("tensor.size", [](const Tensor& t, int64_t dim) { return t.size(dim); });

@@ -2,6 +2,7 @@
 
 #include <c10/util/Type.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 
@@ -183,8 +184,9 @@ void Writer::write_one(const at::Tensor& tensor) {
   if (!tensor.defined()) return put(GALLOP_NONE);
   // The allocator counts CPU memory; an accelerator's is charged to the handle.
   const bool charged = !tensor.is_cpu() && !tensor.is_meta() && tensor.has_storage();
-  const uint64_t bytes = charged ? tensor.numel() * tensor.itemsize() : 0;
-  write_handle(GALLOP_TENSOR, bytes,
+  // An expanded tensor has more elements than memory.
+  const uint64_t bytes = charged ? std::min(tensor.nbytes(), tensor.storage().nbytes()) : 0;
+  write_handle(GALLOP_TENSOR, charged ? bytes << 8 | tensor.get_device() : 0,
                reinterpret_cast<uintptr_t>(at::Tensor(tensor).unsafeReleaseTensorImpl()));
 }
 

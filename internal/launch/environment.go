@@ -9,8 +9,8 @@ import (
 	"time"
 )
 
-// launchedVariable tells Blame that a launcher is reading this process's standard error.
-const launchedVariable = "GALLOP_LAUNCHED"
+// Variable is set for each rank. It tells Blame that this launcher is reading standard error.
+const Variable = "GALLOP_LAUNCHED"
 
 // jobEnvironment returns what all ranks have in common. In such a list the last value of a name
 // wins, so defaults come before the inherited variables and facts after them.
@@ -30,7 +30,7 @@ func jobEnvironment(c Config) []string {
 	env = append(env, os.Environ()...)
 	env = append(env, c.Env...)
 	return append(env,
-		launchedVariable+"=1",
+		Variable+"=1",
 		"MASTER_ADDR="+c.MasterAddr,
 		"ROLE_NAME=default",
 		"TORCHELASTIC_USE_AGENT_STORE=False",

@@ -43,7 +43,7 @@ var blameOnce sync.Once
 // Blame tells the launcher that if this rank fails now, the cause lies with peer, a rank of the
 // whole job. Only the first call counts, and outside this launcher none does.
 func Blame(peer int) {
-	if os.Getenv(launchedVariable) != "" && peer >= 0 {
+	if os.Getenv(Variable) != "" && peer >= 0 {
 		blameOnce.Do(func() { fmt.Fprintf(os.Stderr, "%s%d\n", blameText, peer) })
 	}
 }

@@ -17,8 +17,8 @@ type Handler struct {
 	Gone func(Status)
 	// Failed is called with the first failure that is reported, if another member reported it.
 	Failed func(Failure)
-	// Progress returns this member's Calls and Doing.
-	Progress func() (calls int, doing string)
+	// Progress returns this member's Calls, Doing and Number.
+	Progress func() Status
 }
 
 // Link is one member's connection to the hub.
@@ -66,8 +66,9 @@ func (l *Link) read() {
 		case m.Failure != nil && m.Failure.Rank != l.rank:
 			l.handler.Failed(*m.Failure)
 		case m.Ask:
-			calls, doing := l.handler.Progress()
-			send(l.conn, message{Status: &Status{Rank: l.rank, State: Running, Calls: calls, Doing: doing}})
+			status := l.handler.Progress()
+			status.Rank, status.State = l.rank, Running
+			send(l.conn, message{Status: &status})
 		case m.Report != nil:
 			select {
 			case l.reports <- m.Report:

@@ -29,7 +29,7 @@ func dial(t *testing.T, address, session string, rank int) peer {
 		Formed:   func(roster []Member, err error) { news <- fmt.Sprint("formed ", len(roster), " ", err) },
 		Gone:     func(s Status) { news <- fmt.Sprint("gone ", s) },
 		Failed:   func(f Failure) { news <- fmt.Sprint("failed ", f.Rank, " ", f.Text) },
-		Progress: func() (int, string) { return 10 + rank, "call" },
+		Progress: func() Status { return Status{Calls: 10 + rank, Doing: "call"} },
 	})
 	require.NoError(t, err)
 	t.Cleanup(func() { link.Leave(0) })
@@ -76,7 +76,7 @@ func TestStrangersAndDoublesTakeNoPlace(t *testing.T) {
 	dial(t, address, "session", 0).hears(t, "no free place for rank 0")
 	dial(t, address, "session", 2).hears(t, "no free place for rank 2")
 	assert.Equal(t, []int{1}, hub.Absent())
-	assert.Equal(t, []Status{{0, Running, 10, "call"}, {Rank: 1, State: Absent}}, first.Ask(t.Context()))
+	assert.Equal(t, []Status{{Rank: 0, State: Running, Calls: 10, Doing: "call"}, {Rank: 1, State: Absent}}, first.Ask(t.Context()))
 
 	dial(t, address, "session", 1)
 	first.hears(t, "formed 2 <nil>")

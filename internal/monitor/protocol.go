@@ -41,8 +41,10 @@ type Status struct {
 	State State
 	// Calls counts the collectives that a running member has begun, or one that left had completed.
 	Calls int
-	// Doing is the call that a running member is in, if any.
-	Doing string
+	// Doing is the call that a running member is in, if any, and Number its place among the
+	// collectives. That is less than Calls if the member's GPU lags behind.
+	Doing  string
+	Number int
 }
 
 // Failure is one member's report that the group cannot go on.

@@ -77,10 +77,16 @@ func (c *Call) send(address uintptr) error {
 		}
 	}
 	c.callbacks = nil
-	results, ok := c.reply.invoke(address, c.args, c.data)
+	results, status := c.reply.invoke(address, c.args, c.data)
+	if status == outOfMemory || status == outOfMemoryUndone {
+		Collect() // dead tensors may hold what is needed, now or when the program tries again
+	}
+	if status == outOfMemoryUndone {
+		results, status = c.reply.invoke(address, c.args, c.data)
+	}
 	c.results, c.thread = results, threadFor(c.reply.token())
 	c.letGo()
-	if !ok {
+	if status != succeeded {
 		return panics.errorFor(c.NextString())
 	}
 	return nil

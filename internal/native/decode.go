@@ -18,7 +18,7 @@ func (c *Call) NextTensor() *Tensor {
 		return nil
 	}
 	t := new(Tensor)
-	t.handle.init(uintptr(c.word()), int64(first>>8))
+	t.handle.init(uintptr(c.word()), gpuCharge(first>>8))
 	if c.thread != nil && c.thread.depth > 0 {
 		c.thread.adopt(t)
 	} else {

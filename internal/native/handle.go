@@ -53,9 +53,18 @@ type handle struct {
 // reference is the part of a handle that its cleanup needs.
 type reference struct {
 	address uintptr
-	// charge is the memory that the CPU allocator does not count. It is in [charged] while the
-	// garbage collector owns the handle.
-	charge int64
+	gpu     gpuCharge
+}
+
+// charge counts the memory that the CPU allocator does not, while the garbage collector owns it.
+func (r reference) charge() {
+	charged.Add(tensorOverhead)
+	r.gpu.add()
+}
+
+func (r reference) discharge() {
+	charged.Add(-tensorOverhead)
+	r.gpu.remove()
 }
 
 func (r reference) isTensor() bool { return r.address&1 == 0 }
@@ -63,8 +72,8 @@ func (r reference) isTensor() bool { return r.address&1 == 0 }
 // tensorOverhead is about what a tensor costs in native memory besides its elements.
 const tensorOverhead = 512
 
-func (h *handle) init(address uintptr, deviceBytes int64) {
-	h.self, h.reference = h, reference{address, deviceBytes + tensorOverhead}
+func (h *handle) init(address uintptr, gpu gpuCharge) {
+	h.self, h.reference = h, reference{address, gpu}
 	h.state.Store(alive)
 	if h.isTensor() {
 		liveTensors.Add(1)
@@ -72,9 +81,9 @@ func (h *handle) init(address uintptr, deviceBytes int64) {
 }
 
 func (h *handle) collectLater() {
-	charged.Add(h.charge)
+	h.charge()
 	h.cleanup = runtime.AddCleanup(h, func(r reference) {
-		charged.Add(-r.charge)
+		r.discharge()
 		r.release()
 	}, h.reference)
 }
@@ -135,7 +144,7 @@ func (h *handle) disown(required uint32) bool {
 func (h *handle) destroy() {
 	if h.cleanup != (runtime.Cleanup{}) {
 		h.cleanup.Stop()
-		charged.Add(-h.charge)
+		h.discharge()
 	}
 	h.release()
 	runtime.KeepAlive(h) // or the cleanup could be queued before it is stopped

@@ -73,6 +73,13 @@ const (
 	tagCallback     = C.GALLOP_CALLBACK
 )
 
+// How a call ends.
+const (
+	succeeded         = C.GALLOP_OK
+	outOfMemory       = C.GALLOP_OUT_OF_MEMORY
+	outOfMemoryUndone = C.GALLOP_OUT_OF_MEMORY_UNDONE
+)
+
 // Load opens the runtime if it is not open yet. Every call does so by itself.
 func Load() error {
 	_, err := load()
@@ -139,15 +146,15 @@ func Info() (Runtime, error) {
 type reply C.gallop_reply
 
 // invoke makes one call. The words that it returns are valid until the next.
-func (r *reply) invoke(function uintptr, args []uint64, data []byte) (words []uint64, ok bool) {
-	failed := C.call(C.uintptr_t(function), (*C.uint64_t)(unsafe.SliceData(args)), C.size_t(len(args)),
+func (r *reply) invoke(function uintptr, args []uint64, data []byte) (words []uint64, status int) {
+	ended := C.call(C.uintptr_t(function), (*C.uint64_t)(unsafe.SliceData(args)), C.size_t(len(args)),
 		(*C.char)(unsafe.Pointer(unsafe.SliceData(data))), C.size_t(len(data)), (*C.gallop_reply)(r))
 	if r.overflow == 0 {
-		return unsafe.Slice((*uint64)(&r.words[0]), r.length), failed == 0
+		return unsafe.Slice((*uint64)(&r.words[0]), r.length), int(ended)
 	}
 	overflow := foreignPointer(uintptr(r.overflow))
 	defer C.free(overflow)
-	return slices.Clone(unsafe.Slice((*uint64)(overflow), r.length)), failed == 0
+	return slices.Clone(unsafe.Slice((*uint64)(overflow), r.length)), int(ended)
 }
 
 func (r *reply) token() uintptr  { return uintptr(r.thread_token) }

@@ -33,10 +33,13 @@ func CPUBytes() int64 {
 	return int64(c.NextInt())
 }
 
-// relieve collects garbage once native memory has grown by a quarter since the last time. Go's
-// collector sees only the small handles, and would let gigabytes of dead tensors pile up.
+// relieve collects garbage once native memory has grown by a quarter since the last time, or a GPU
+// is over its budget. Go's collector sees only the small handles, and would let gigabytes of dead
+// tensors pile up.
 func relieve(cpuBytes int64) {
-	over := func(cpuBytes int64) bool { return cpuBytes+charged.Load() > ceiling.Load()+minGrowth }
+	over := func(cpuBytes int64) bool {
+		return cpuBytes+charged.Load() > ceiling.Load()+minGrowth || gpuOverBudget.Load()
+	}
 	if !over(cpuBytes) {
 		return
 	}
@@ -46,6 +49,7 @@ func relieve(cpuBytes int64) {
 		Collect()
 		live := CPUBytes() + charged.Load()
 		ceiling.Store(live + max(0, live/4-minGrowth))
+		renewGPUBudgets()
 	}
 }
 

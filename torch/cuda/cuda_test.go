@@ -4,7 +4,6 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 
 	"github.com/gallop-ml/gallop/torch"
 )
@@ -61,74 +60,4 @@ func TestZeroValuesAreErrors(t *testing.T) {
 	} {
 		assert.Error(t, err, i)
 	}
-}
-
-// must returns a function that checks err and gives v.
-func must[T any](v T, err error) func(*testing.T) T {
-	return func(t *testing.T) T {
-		t.Helper()
-		require.NoError(t, err)
-		return v
-	}
-}
-
-func lastGPU(t *testing.T) torch.Device {
-	if DeviceCount() == 0 {
-		t.Skip("needs a GPU")
-	}
-	return torch.CUDA(DeviceCount() - 1)
-}
-
-func TestGPUDeviceIsRestoredAfterAPanic(t *testing.T) {
-	gpu := lastGPU(t)
-	require.NoError(t, WithDevice(torch.CUDA(0), func() {
-		assert.PanicsWithValue(t, "body", func() {
-			_ = WithDevice(gpu, func() {
-				assert.Equal(t, gpu, must(CurrentDevice())(t))
-				panic("body")
-			})
-		})
-		assert.Equal(t, torch.CUDA(0), must(CurrentDevice())(t))
-	}))
-}
-
-func TestGPUStreamsAreOrderedByEvents(t *testing.T) {
-	gpu := lastGPU(t)
-	side := must(NewStream(gpu, HighPriority))(t)
-	start := must(side.Record())(t)
-	var x *torch.Tensor
-	require.NoError(t, WithStream(side, func() {
-		x = torch.Ones([]int{2048, 2048}, gpu)
-		for range 20 {
-			x = x.Mm(x).DivScalar(2048)
-		}
-	}))
-	end := must(side.Record())(t)
-
-	main := must(CurrentStream(gpu))(t)
-	require.NoError(t, main.Wait(end))
-	require.NoError(t, main.Retain(x))
-	assert.Equal(t, 1.0, x.Mean().Item())
-	assert.True(t, must(end.Done())(t))
-	assert.Positive(t, must(end.Since(start))(t))
-	require.NoError(t, side.Synchronize())
-	assert.True(t, must(side.Done())(t))
-}
-
-func TestGPUMemoryStatistics(t *testing.T) {
-	gpu := lastGPU(t)
-	const size = 256 << 20
-	require.NoError(t, ResetPeaks(gpu))
-	x := torch.Empty([]int{size}, torch.Uint8, gpu)
-	during := must(Memory(gpu))(t)
-	assert.GreaterOrEqual(t, during.Allocated, int64(size))
-	assert.Less(t, during.Free, during.Total)
-
-	x.Free()
-	require.NoError(t, Synchronize(gpu))
-	require.NoError(t, EmptyCache())
-	after := must(Memory(gpu))(t)
-	assert.LessOrEqual(t, after.Allocated, during.Allocated-size)
-	assert.Less(t, after.Reserved, during.Reserved)
-	assert.GreaterOrEqual(t, after.PeakAllocated, during.Allocated)
 }

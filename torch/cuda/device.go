@@ -11,6 +11,7 @@ var (
 	deviceCount       = native.NewFunc("cuda.device_count")
 	mpsAvailable      = native.NewFunc("mps.available")
 	currentDevice     = native.NewFunc("cuda.current_device")
+	identify          = native.NewFunc("cuda.identify")
 	deviceGuard       = native.NewFunc("cuda.device_guard")
 	synchronizeDevice = native.NewFunc("cuda.synchronize")
 )
@@ -23,6 +24,15 @@ func DeviceCount() int {
 		return 0
 	}
 	return v.Int(0)
+}
+
+// Name returns a GPU's model, such as "NVIDIA H100 80GB HBM3".
+func Name(device torch.Device) (string, error) {
+	v, err := identify.Try(device)
+	if err != nil {
+		return "", err
+	}
+	return v.String(0), nil
 }
 
 // Choose returns the device for a rank: the GPU with its local rank, else Apple's GPU, else the CPU.

@@ -9,6 +9,7 @@ import (
 
 	"github.com/gallop-ml/gallop/internal/distbridge"
 	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/cuda"
 )
 
 // Backend says what carries a group's tensors.
@@ -16,11 +17,11 @@ type Backend string
 
 const (
 	// Auto uses shared memory for CPU tensors if all ranks are on one host and gloo otherwise, and
-	// NCCL for CUDA tensors if [Config.Device] is a CUDA device.
+	// NCCL for CUDA tensors if [Config.Device] is a GPU that no other rank shares.
 	Auto Backend = "auto"
 	// Gloo uses gloo alone. Tensors on a device travel by way of the host.
 	Gloo Backend = "gloo"
-	// NCCL uses NCCL for CUDA tensors and gloo for the rest.
+	// NCCL uses NCCL for CUDA tensors, even in a group of one, and gloo for the rest.
 	NCCL Backend = "nccl"
 )
 
@@ -32,6 +33,10 @@ type Config struct {
 
 	// Device is where this rank computes. NCCL needs it to be a CUDA device.
 	Device torch.Device
+
+	// ChooseDevice makes [Init] replace Device by [cuda.Choose] of the local rank, once the ranks
+	// have met. Until then the local rank may be a guess. [Group.Device] returns the choice.
+	ChooseDevice bool
 
 	// Timeout limits each wait for other ranks. It defaults to GALLOP_TIMEOUT, and then to 5 minutes
 	// for joining and 30 minutes for a call. A warning names the missing ranks well before that.
@@ -90,12 +95,18 @@ func (c Config) resolved() (Config, error) {
 	if c.Logger == nil {
 		c.Logger = slog.Default()
 	}
-	return c, nil
+	if !c.ChooseDevice {
+		return c, nil
+	}
+	var err error
+	c.Device, err = cuda.Choose(0) // of the right type, which is all that matters until the ranks meet
+	return c, err
 }
 
 func (c Config) asPyTorch() bool { return c.NoChecks && c.Backend != Auto }
 
-func (c Config) usesNCCL() bool {
+// wantsNCCL reports whether the group will use NCCL if it can.
+func (c Config) wantsNCCL() bool {
 	return c.Backend == NCCL || c.Backend == Auto && c.Device.Type() == "cuda"
 }
 
@@ -113,5 +124,5 @@ func (c Config) libraryTimeout() int64 { return (c.Timeout + 10*time.Second).Mil
 
 // settings shows what all ranks must agree on.
 func (c Config) settings(size int) string {
-	return fmt.Sprintf("(world size %d, backend %s, checks %t, NCCL %t)", size, c.Backend, !c.NoChecks, c.usesNCCL())
+	return fmt.Sprintf("(world size %d, backend %s, checks %t, NCCL %t)", size, c.Backend, !c.NoChecks, c.wantsNCCL())
 }

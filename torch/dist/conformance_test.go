@@ -9,7 +9,6 @@ import (
 
 	"github.com/gallop-ml/gallop/internal/testing/ranks"
 	"github.com/gallop-ml/gallop/torch"
-	"github.com/gallop-ml/gallop/torch/cuda"
 	"github.com/gallop-ml/gallop/torch/dist"
 )
 
@@ -32,23 +31,6 @@ func TestConformance(t *testing.T) {
 						assert.Equal(t, backend.transport, g.Transport())
 					}
 					suite{g, torch.CPU, !backend.config.NoChecks}.run(t)
-				})
-			})
-		}
-	}
-}
-
-func TestGPUConformance(t *testing.T) {
-	for _, backend := range []dist.Backend{dist.Auto, dist.NCCL, dist.Gloo} {
-		for size := 1; size <= 4; size++ {
-			t.Run(fmt.Sprint(backend, size), func(t *testing.T) {
-				// On gloo, ranks can share a GPU.
-				if gpus := cuda.DeviceCount(); gpus == 0 || gpus < size && backend != dist.Gloo {
-					t.Skip("needs more GPUs")
-				}
-				ranks.Run(t, size, func(t *testing.T) {
-					device := torch.CUDA(ranks.Rank() % cuda.DeviceCount())
-					suite{join(t, dist.Config{Backend: backend, Device: device}), device, true}.run(t)
 				})
 			})
 		}

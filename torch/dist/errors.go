@@ -35,6 +35,10 @@ type failure struct {
 func (f *failure) Error() string { return f.text }
 func (f *failure) Unwrap() error { return f.kind }
 
+func mismatch(calls string) *failure {
+	return &failure{ErrMismatch, "the ranks made different calls: " + calls, nobody}
+}
+
 // rankList names ranks in a sentence: "rank 1", "ranks 1, 2 and 5".
 func rankList(ranks []int) string {
 	const most = 8

@@ -10,6 +10,7 @@ import (
 
 	"github.com/gallop-ml/gallop/internal/distbridge"
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/torch"
 )
 
 // Group is this process's membership of a set of ranks.
@@ -20,7 +21,8 @@ type Group struct {
 }
 
 // Init joins the job that the environment describes (see [ReadJob]), and returns once all of its
-// ranks have. With no launcher, the group has this process alone and opens no socket.
+// ranks have. With no launcher, the group has this process alone and opens no socket,
+// unless it asks for [NCCL].
 //
 // ctx covers the joining only.
 func Init(ctx context.Context, config Config) (*Group, error) {
@@ -68,8 +70,11 @@ func (g *Group) LocalSize() int { return g.m.job.LocalSize }
 // Errors always name ranks of the whole job.
 func (g *Group) WorldRanks() []int { return slices.Clone(g.m.ranks) }
 
-// Transport says what the group's collectives travel by: "none" in a group of one, "shared memory"
-// or "gloo", with "nccl and " before it if CUDA tensors go that way.
+// Device returns where this rank computes: [Config.Device], or what [Config.ChooseDevice] chose.
+func (g *Group) Device() torch.Device { return g.m.device }
+
+// Transport says what the group's collectives travel by: "shared memory" or "gloo", with "nccl and "
+// before it if CUDA tensors go that way. In a group of one it is "none", or "nccl" if that was asked for.
 func (g *Group) Transport() string { return g.m.transport }
 
 // Abort fails the group on every rank, ending the calls in progress. Here their error wraps cause;
@@ -85,6 +90,9 @@ func (g *Group) Abort(cause error) {
 // still in progress end with [ErrClosed], and ranks that go on to wait for this one get
 // [ErrRankLost]. Subgroups stay open. Closing again, or closing nil, does nothing, and the
 // error is always nil.
+//
+// Calls on NCCL that have returned but not yet run get 30 seconds to do so, and NCCL gets 5 to shut
+// down. To learn whether they succeeded, call [Group.Synchronize] first.
 //
 // A group that is dropped without Close is closed when the garbage collector finds it.
 func (g *Group) Close() error {

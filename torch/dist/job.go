@@ -7,6 +7,8 @@ import (
 	"os"
 	"strconv"
 	"strings"
+
+	"github.com/gallop-ml/gallop/internal/launch"
 )
 
 // Job is this process's place in a job, as its environment gives it.
@@ -27,6 +29,7 @@ type Job struct {
 
 	guessedRank, guessedSize bool // about the local ones
 	agentStore               bool // torchrun's agent serves the store
+	underTorchrun            bool // itself, not only its variables
 }
 
 // ReadJob reads the environment without joining the job. Its error names the variable that is
@@ -129,7 +132,8 @@ func readJob(get func(string) string) (Job, error) {
 		MasterAddr:  strings.Trim(cmp.Or(addr, p.addr), "[]"),
 		MasterPort:  cmp.Or(e.port(e.text("MASTER_PORT")), p.port),
 		guessedRank: !p.localRank.set(), guessedSize: !p.localSize.set(),
-		agentStore: p.launcher == "torchrun" && get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+		agentStore:    p.launcher == "torchrun" && get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+		underTorchrun: get("TORCHELASTIC_RUN_ID") != "" && get(launch.Variable) == "",
 	}
 	switch {
 	case job.WorldSize == 1:

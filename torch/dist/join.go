@@ -16,8 +16,6 @@ import (
 var (
 	segmentSize = native.NewFunc("dist.segment_size")
 	glooConnect = native.NewFunc("gloo.connect")
-	ncclVersion = native.NewFunc("nccl.version")
-	ncclConnect = native.NewFunc("nccl.connect")
 	groupNew    = native.NewFunc("dist.new")
 )
 
@@ -55,26 +53,10 @@ func (m *member) join(ctx context.Context, find func(context.Context, *joining) 
 	return err
 }
 
-func (m *member) checkBackend() error {
-	// This is also where a missing runtime shows, before anything listens.
-	v, err := ncclVersion.Try()
-	switch {
-	case err != nil:
-		return err
-	case !m.config.usesNCCL():
-		return nil
-	case v.Int(0) == 0:
-		return errors.New("NCCL was asked for, but this runtime's libtorch was built without it; run `gallop setup --cuda`, or use the gloo backend")
-	case m.config.Device.Type() != "cuda":
-		return fmt.Errorf("NCCL was asked for, but the device is %v; use a CUDA device, or another backend", m.config.Device)
-	}
-	return cuda.WithDevice(m.config.Device, func() {})
-}
-
 func (m *member) connect(ctx context.Context, j *joining, find func(context.Context, *joining) error) error {
 	if len(m.ranks) == 1 {
 		m.transport = "none"
-		return m.assemble(nil, 1, nil, nil)
+		return m.assemble(ctx, nil, 1, nil)
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	accompanied := make(chan struct{})
@@ -116,20 +98,29 @@ func (m *member) connect(ctx context.Context, j *joining, find func(context.Cont
 		m.transport = "shared memory"
 	}
 
-	var nccl *native.Object
-	if o := m.config.nccl; m.config.usesNCCL() {
-		v, err := interruptible(ctx, ncclConnect, m.store.client, m.name, m.rank, m.ranks, m.config.Device,
-			m.config.libraryTimeout(), o.HighPriority, o.MinCTAs, o.MaxCTAs, o.Network)
-		if err != nil {
-			return fmt.Errorf("connecting NCCL on %v: %w", m.config.Device, err)
-		}
-		nccl, m.transport = v.Object(0), "nccl and "+m.transport
-		defer nccl.Free()
-	}
-	return m.assemble(gloo.Object(0), max(1, len(interfaces)), nccl, segment)
+	return m.assemble(ctx, gloo.Object(0), max(1, len(interfaces)), segment)
 }
 
-func (m *member) assemble(gloo *native.Object, contexts int, nccl *native.Object, segment *os.File) error {
+// assemble makes the native group, once the local rank is known.
+func (m *member) assemble(ctx context.Context, gloo *native.Object, contexts int, segment *os.File) (err error) {
+	if m.config.ChooseDevice {
+		if m.device, err = cuda.Choose(m.job.LocalRank); err != nil {
+			return err
+		}
+	}
+	nccl, err := m.connectNCCL(ctx, gloo)
+	if err != nil {
+		return err
+	}
+	defer nccl.Free()
+	m.onNCCL = nccl != nil
+	switch {
+	case m.onNCCL && gloo == nil:
+		m.transport = "nccl"
+	case m.onNCCL:
+		m.transport = "nccl and " + m.transport
+	}
+
 	fd := -1
 	if segment != nil {
 		fd = int(segment.Fd())
@@ -144,11 +135,10 @@ func (m *member) assemble(gloo *native.Object, contexts int, nccl *native.Object
 // start puts the new group under watch. It ends with a barrier, so that no rank can leave, and take
 // the store with it, while another is still connecting.
 func (m *member) start(ctx context.Context) error {
-	if len(m.ranks) == 1 {
-		return nil
+	if len(m.ranks) > 1 || m.onNCCL {
+		m.watching.Go(m.watch)
 	}
-	m.watching.Go(m.watch)
-	if m.config.asPyTorch() {
+	if len(m.ranks) == 1 || m.config.asPyTorch() {
 		return nil
 	}
 	if failure := m.failure.Load(); failure != nil { // it came before there was anything to abort

@@ -12,6 +12,7 @@ import (
 	"github.com/gallop-ml/gallop/internal/launch"
 	"github.com/gallop-ml/gallop/internal/monitor"
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/torch"
 )
 
 var (
@@ -36,6 +37,8 @@ type member struct {
 	link      atomic.Pointer[monitor.Link]
 	object    atomic.Pointer[native.Object]
 	transport string
+	device    torch.Device
+	onNCCL    bool
 
 	failure  atomic.Pointer[failure]
 	alive    context.Context // ends when failure is set
@@ -57,7 +60,7 @@ type departure struct {
 
 func newMember(config Config, job Job, ranks []int) *member {
 	m := &member{
-		config: config, job: job, ranks: ranks, rank: slices.Index(ranks, job.Rank),
+		config: config, job: job, device: config.Device, ranks: ranks, rank: slices.Index(ranks, job.Rank),
 		formed: make(chan struct{}), deserted: make(chan struct{}),
 	}
 	m.alive, m.end = context.WithCancel(context.Background())
@@ -80,6 +83,8 @@ type status struct {
 	call              string
 	peer              int
 	waited            time.Duration
+	number            int
+	alike             bool
 }
 
 func (m *member) status() status {
@@ -87,7 +92,10 @@ func (m *member) status() status {
 	if err != nil { // still joining, or closed
 		return status{peer: nobody}
 	}
-	return status{v.Int(0), v.String(1), v.Int(2), v.Int(3), v.String(4), v.Int(5), time.Duration(v.Float(6) * float64(time.Second))}
+	return status{
+		fault: v.Int(0), reason: v.String(1), started: v.Int(2), finished: v.Int(3), call: v.String(4), peer: v.Int(5),
+		waited: time.Duration(v.Float(6) * float64(time.Second)), number: v.Int(7), alike: v.Bool(8),
+	}
 }
 
 // wait runs f, failing the group if ctx ends meanwhile. An error that comes of the group's failure
@@ -122,7 +130,7 @@ func (m *member) explain() *failure {
 	}
 	switch s.fault {
 	case mismatched:
-		m.fail(&failure{ErrMismatch, "the ranks made different calls: " + s.reason, nobody})
+		m.fail(mismatch(s.reason))
 	case aborted:
 		m.giveUp(errors.New(s.reason))
 	case transportFailed:
@@ -243,9 +251,9 @@ func (m *member) handler() monitor.Handler {
 			kind := sharedKinds[min(max(f.Kind, 0), len(sharedKinds)-1)]
 			m.failAs(&failure{kind, f.Text, f.Blame}, nil)
 		},
-		Progress: func() (int, string) {
+		Progress: func() monitor.Status {
 			s := m.status()
-			return s.started, s.call
+			return monitor.Status{Calls: s.started, Doing: s.call, Number: s.number}
 		},
 	}
 }
@@ -267,6 +275,7 @@ func (m *member) gone(d monitor.Status) {
 
 func (m *member) close() {
 	m.closing.Do(func() {
+		m.flush()
 		m.mu.Lock()
 		m.failure.Store(&failure{ErrClosed, ErrClosed.Error(), nobody})
 		m.end()

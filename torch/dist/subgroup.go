@@ -43,7 +43,9 @@ func (g *Group) subgroup(ctx context.Context, ranks []int) (*Group, error) {
 	}
 	var sub *Group
 	if slices.Contains(ranks, g.Rank()) {
-		m := newMember(parent.config, parent.job, world)
+		config := parent.config
+		config.Device, config.ChooseDevice = parent.device, false
+		m := newMember(config, parent.job, world)
 		m.name = name
 		err := m.join(ctx, func(ctx context.Context, j *joining) error { return m.findSubgroup(ctx, j, g, ranks[0]) })
 		if err != nil {

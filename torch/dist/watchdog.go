@@ -38,13 +38,11 @@ func (m *member) watch() {
 		last = s
 		waited := s.waited - excused
 
-		// NCCL waits on the GPU, where no call shows it.
-		waiting := s.call != "" || m.config.usesNCCL()
 		d, deserted := m.departureBehind(s)
 		switch {
 		case s.fault != noFault:
 			_ = m.explain() // it tells the other ranks, though no caller here may be waiting
-		case deserted && waiting && time.Since(d.when) > departureGrace:
+		case deserted && s.call != "" && time.Since(d.when) > departureGrace:
 			m.fail(m.loss(d.Status))
 		case waited >= m.config.Timeout:
 			if why, blame := m.diagnose(s); m.status().continues(s) {
@@ -63,10 +61,11 @@ func (m *member) watch() {
 
 // continues reports whether s shows the same wait as an earlier status.
 func (s status) continues(earlier status) bool {
-	return s.call != "" && s.call == earlier.call && s.started == earlier.started && s.waited >= earlier.waited
+	return s.call != "" && s.call == earlier.call && s.number == earlier.number && s.waited >= earlier.waited
 }
 
-// diagnose asks the other ranks what they are doing, and says which of them a wait is for.
+// diagnose asks the other ranks what they are doing, and says which of them a wait is for. If it
+// finds that calls which were not compared beforehand differ, it fails the group.
 func (m *member) diagnose(s status) (why string, blame int) {
 	var report []monitor.Status
 	if link := m.link.Load(); link != nil {
@@ -86,7 +85,9 @@ func (m *member) diagnose(s status) (why string, blame int) {
 		case r.Rank == m.rank || s.peer != nobody && r.Rank != s.peer && len(report) > 1:
 		case r.State == monitor.Silent:
 			silent = append(silent, rank)
-		case r.State == monitor.Running && (s.peer != nobody || r.Calls < s.started):
+		case s.alike && r.Number == s.number && r.Doing != s.call:
+			m.fail(mismatch(fmt.Sprintf("rank %d called %s but rank %d called %s", m.job.Rank, s.call, rank, r.Doing)))
+		case r.State == monitor.Running && (s.peer != nobody || r.Calls < s.number):
 			behind = append(behind, rank)
 			fallthrough
 		default:

@@ -88,6 +88,10 @@ func names(named []torch.NamedTensor) []string {
 
 func compareAll(t *testing.T, comparisons []comparison) {
 	for _, c := range comparisons {
+		if testedDevice != torch.CPU {
+			t.Run(c.module+" "+c.call, c.runOnGPU)
+			continue
+		}
 		for _, kernels := range []torch.KernelSet{torch.KernelsPyTorch, torch.KernelsTuned} {
 			t.Run(fmt.Sprintf("%s %s %s", kernels, c.module, c.call), func(t *testing.T) {
 				torch.WithKernels(kernels, func() { c.run(t) })
@@ -148,7 +152,7 @@ func (c comparison) step(model any, x tensors, training bool) map[string]*torch.
 	var keys []string
 	for i, output := range y {
 		results[fmt.Sprint("output ", i)] = output
-		seeds = append(seeds, torch.Randn(output.Shape()).To(output.DType()))
+		seeds = append(seeds, torch.Randn(output.Shape()).To(output.Device(), output.DType()))
 	}
 	for i, input := range x {
 		key := fmt.Sprint("gradient of input ", i)

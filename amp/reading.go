@@ -1,0 +1,40 @@
+package amp
+
+import (
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/cuda"
+)
+
+// reading is a number that is being copied from a GPU, while the host goes on.
+type reading struct {
+	copy    *torch.Tensor // in pinned memory
+	copied  cuda.Event
+	updates int // since it was started
+}
+
+func startReading(number *torch.Tensor) *reading {
+	r := &reading{copy: number.To(torch.CPU, torch.Arg("non_blocking", true)).Keep()}
+	r.copied = must(must(cuda.CurrentStream(number.Device())).Record())
+	return r
+}
+
+func (r *reading) value() (value float32, arrived bool) {
+	if !must(r.copied.Done()) {
+		return 0, false
+	}
+	return float32(r.copy.Item()), true
+}
+
+func (r *reading) free() {
+	if r != nil {
+		r.copy.Free()
+	}
+}
+
+// must is for calls whose error is a *torch.Error, inside a [torch.Try].
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}

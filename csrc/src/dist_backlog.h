@@ -1,0 +1,70 @@
+// The NCCL calls that a rank has queued, and that its GPU has not been seen to finish.
+//
+// A call on NCCL returns at once, and fails later or never ends. The kernels behind it then run on
+// incomplete data, and nothing tells the host. So the watchdog follows this list, and whoever is
+// about to keep a result waits for it to empty.
+#pragma once
+
+#include <c10/core/Event.h>
+
+#include <atomic>
+#include <chrono>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "dist_call.h"
+
+namespace gallop::dist {
+
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+
+// The calling thread's current stream on a GPU.
+inline c10::Stream streamOf(c10::Device device) {
+  return c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(device);
+}
+
+// A call that has begun and not ended.
+struct Pending {
+  Call call;
+  int64_t number;  // Among the group's collectives, from 1. A transfer has 0.
+  std::chrono::steady_clock::time_point since;
+};
+
+// Any thread may call it.
+class Backlog : public std::enable_shared_from_this<Backlog> {
+ public:
+  // Follows `work`, and returns the work to use in its place.
+  WorkPtr add(const Call& call, int64_t number, c10::Device device, WorkPtr work);
+  // Drops the calls that have finished well. Throws if `backend` has failed.
+  void prune(c10d::Backend& backend);
+  // The call that the GPU has come to. It has been pending since the one before it ended.
+  std::optional<Pending> oldest() const;
+  // From now on no call counts as finished, since an abort ends kernels with their work half done.
+  void freeze() { frozen_ = true; }
+  // Lets go of the backend's works.
+  void release();
+
+ private:
+  class Followed;
+
+  // NCCL's work holds the call's tensors. So once a stream waits for it, an event on that stream
+  // takes its place, or a host that runs ahead would hold every buffer that it has sent.
+  struct Entry {
+    Pending pending;
+    c10::Device device;
+    WorkPtr work;
+    std::optional<c10::Event> event;
+  };
+
+  bool finished(const Entry& entry) const;
+
+  std::atomic<bool> frozen_ = false;
+  mutable std::mutex mutex_;  // Guards all below, and the entries.
+  std::deque<std::shared_ptr<Entry>> entries_;
+  WorkPtr newest_;  // Any work reports the errors of its whole communicator, so one is kept.
+};
+
+}  // namespace gallop::dist

@@ -1,0 +1,50 @@
+#include "dist_journal.h"
+
+#include <algorithm>
+#include <span>
+
+#include "dist_request.h"
+
+namespace gallop::dist {
+
+void Journal::add(const Call& call) {
+  calls_.push_back(call);
+  // FNV-1a, by hand: std::hash may differ between the ranks' builds.
+  for (const std::byte byte : std::as_bytes(std::span(&call, 1))) {
+    digest_ = (digest_ ^ static_cast<uint32_t>(byte)) * 16777619u;
+  }
+}
+
+void Journal::clear() {
+  calls_.clear();
+  digest_ = 0;
+}
+
+Call Journal::stamp(Call call) const {
+  call.journal = digest_;
+  return call;
+}
+
+void Journal::explain(const Call& next, c10d::Backend& gloo,
+                      const std::vector<int64_t>& names) const {
+  std::vector<Call> mine = calls_;
+  mine.push_back(next);
+  const auto lengths = allGatherPlain(gloo, std::vector{mine.size()});
+  const size_t shortest = std::ranges::min(lengths);
+  mine.resize(shortest);
+  const std::vector<Call> all = allGatherPlain(gloo, mine);
+
+  std::vector<Call> calls(names.size());
+  for (size_t i = 0; i < shortest; ++i) {
+    for (size_t r = 0; r < names.size(); ++r) calls[r] = all[r * shortest + i];
+    verify(calls, names);
+  }
+  // One rank has come to a call of its own, which looks like one that another queued.
+  const size_t ahead = std::ranges::max_element(lengths) - lengths.begin();
+  const size_t behind = std::ranges::min_element(lengths) - lengths.begin();
+  throw Mismatch(c10::str("rank ", names[ahead], " called ", calls[ahead].describe(),
+                          " as part of an update, but rank ", names[behind],
+                          " called it on its own"));
+}
+
+}  // namespace gallop::dist

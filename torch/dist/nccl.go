@@ -1,0 +1,167 @@
+package dist
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"slices"
+	"time"
+
+	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/torch/cuda"
+)
+
+var (
+	ncclVersion   = native.NewFunc("nccl.version")
+	ncclConnect   = native.NewFunc("nccl.connect")
+	identifyGPU   = native.NewFunc("cuda.identify")
+	glooAllGather = native.NewFunc("gloo.all_gather")
+	groupDrain    = native.NewFunc("dist.drain")
+)
+
+// Synchronize waits until the GPU has finished the calls that this rank has made on the group, and
+// returns an error unless they all succeeded. It involves no other rank's program, and returns at
+// once in a group without NCCL.
+//
+// A call on NCCL returns before it has run. If it then fails, the kernels behind it still run, on
+// incomplete data. So before keeping a result, call Synchronize on every rank and then
+// [Group.Barrier]. Saving a checkpoint does so.
+func (g *Group) Synchronize(ctx context.Context) error {
+	if !g.m.onNCCL {
+		return nil
+	}
+	if ctx.Err() != nil {
+		return fmt.Errorf("dist: Synchronize: %w", contextError(ctx))
+	}
+	defer runtime.KeepAlive(g)
+	return g.m.drain(ctx)
+}
+
+func (m *member) drain(ctx context.Context) error {
+	return m.wait(ctx, "Synchronize", func() error {
+		_, err := groupDrain.Try(m.object.Load())
+		return err
+	})
+}
+
+// flush gives the calls that have returned, but not yet run on the GPU, some time to do so.
+func (m *member) flush() {
+	if !m.onNCCL || m.object.Load() == nil || m.failure.Load() != nil {
+		return
+	}
+	patience := m.config.closingPatience()
+	ctx, cancel := context.WithTimeoutCause(context.Background(), patience,
+		fmt.Errorf("the group was closed, and %v later its GPU had still not finished", patience))
+	defer cancel()
+	if err := m.drain(ctx); err != nil {
+		m.config.Logger.Warn("dist: the last calls on NCCL did not complete, so their results are wrong", "error", err)
+	}
+}
+
+// closingPatience is how long Close waits for the GPU.
+func (c Config) closingPatience() time.Duration { return min(30*time.Second, c.Timeout) }
+
+func (m *member) checkBackend() error {
+	// This is also where a missing runtime shows, before anything listens.
+	v, err := ncclVersion.Try()
+	switch {
+	case err != nil:
+		return err
+	case !m.config.wantsNCCL():
+		return nil
+	case m.device.Type() == "cuda":
+		return cuda.WithDevice(m.device, func() {})
+	case v.Int(0) == 0:
+		return errors.New("NCCL was asked for, but this runtime's libtorch was built without it; run `gallop setup --cuda`, or use the gloo backend")
+	}
+	return fmt.Errorf("NCCL was asked for, but the device is %v; use a CUDA device, or another backend", m.device)
+}
+
+// connectNCCL returns the group's NCCL backend, or nil if it is to have none. A group of one has no
+// gloo backend, and gets NCCL only by asking for it.
+func (m *member) connectNCCL(ctx context.Context, gloo *native.Object) (*native.Object, error) {
+	if !m.config.wantsNCCL() || gloo == nil && m.config.Backend != NCCL {
+		return nil, nil
+	}
+	var store *native.Object
+	if gloo != nil {
+		store = m.store.client
+		sharing, err := m.findSharedGPU(ctx, gloo)
+		switch {
+		case err != nil:
+			return nil, fmt.Errorf("comparing the ranks' GPUs: %w", err)
+		case sharing != "" && m.config.Backend == NCCL:
+			return nil, errors.New(sharing + ", and NCCL needs one for each rank; start fewer ranks, or use the gloo backend")
+		case sharing != "":
+			if m.rank == 0 {
+				m.config.Logger.Warn("dist: " + sharing + ", which NCCL cannot do, so CUDA tensors travel by way of the host")
+			}
+			return nil, nil
+		}
+	}
+	if err := setNCCLVariables(m.job); err != nil {
+		return nil, err
+	}
+	o := m.config.nccl
+	v, err := interruptible(ctx, ncclConnect, store, m.name, m.rank, m.ranks, m.device,
+		m.config.libraryTimeout(), o.HighPriority, o.MinCTAs, o.MaxCTAs, o.Network)
+	if err != nil {
+		return nil, fmt.Errorf("connecting NCCL on %v: %w", m.device, err)
+	}
+	return v.Object(0), nil
+}
+
+// findSharedGPU names two ranks that have the same GPU, if any do. Their indices cannot tell, since a
+// scheduler may show each rank its own GPU as cuda:0.
+func (m *member) findSharedGPU(ctx context.Context, gloo *native.Object) (string, error) {
+	if m.config.asPyTorch() { // a Python rank would not answer
+		return "", nil
+	}
+	identity, err := identifyGPU.Try(m.device)
+	if err != nil {
+		return "", err
+	}
+	mine := identity.String(1)
+	all, err := interruptible(ctx, glooAllGather, gloo, mine)
+	if err != nil {
+		return "", err
+	}
+	users := map[string]int{}
+	for rank, uuid := range slices.Collect(slices.Chunk([]byte(all.String(0)), len(mine))) {
+		if other, taken := users[string(uuid)]; taken {
+			return rankList([]int{m.ranks[other], m.ranks[rank]}) + " share a GPU", nil
+		}
+		users[string(uuid)] = rank
+	}
+	return "", nil
+}
+
+// setNCCLVariables changes the defaults that suit a Python script, but not a program that handles its
+// errors. NCCL and PyTorch take these settings only from the environment.
+func setNCCLVariables(job Job) error {
+	const errorHandling = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+	defaults := map[string]string{
+		// Abort the communicator on an error, but do not end the process.
+		errorHandling: "2",
+		// Otherwise the watchdog first sleeps for a minute, while other ranks write debugging dumps,
+		"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+		// and every rank that hears of it is ended 8 minutes later.
+		"TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+	}
+	if job.WorldSize == 1 || job.oneHost() {
+		defaults["NCCL_SOCKET_IFNAME"] = "lo" // NCCL prefers any other
+	}
+	// torchrun sets it to 1, which ends the process, for each rank whose user has not set it.
+	fromTorchrun := job.underTorchrun && os.Getenv(errorHandling) == "1"
+	for name, value := range defaults {
+		if os.Getenv(name) != "" && (name != errorHandling || !fromTorchrun) {
+			continue
+		}
+		if err := os.Setenv(name, value); err != nil {
+			return err
+		}
+	}
+	return nil
+}
