@@ -24,6 +24,7 @@ type machine struct {
 	Vectors   string `json:"vectors"`
 	Cores     int    `json:"cores"`
 	GPUs      int    `json:"gpus"`
+	GPU       string `json:"gpu,omitempty"`
 	Libtorch  string `json:"libtorch"`
 	Go        string `json:"go"`
 }
@@ -43,10 +44,19 @@ func newLab(ctx context.Context, o options, progress io.Writer) (*lab, error) {
 	}
 	l := &lab{options: o, progress: progress}
 	// libtorch's own default is OMP_NUM_THREADS, or else the number of physical cores.
-	l.machine = machine{processor(), vectors(), torch.Threads(), cuda.DeviceCount(), info.Libtorch, runtime.Version()}
+	l.machine = machine{processor(), vectors(), torch.Threads(), cuda.DeviceCount(), "", info.Libtorch, runtime.Version()}
+	if l.machine.GPUs > 0 {
+		if l.machine.GPU, err = cuda.Name(torch.CUDA(0)); err != nil {
+			return nil, err
+		}
+	}
 	if l.dir, err = os.MkdirTemp("", "gallop-bench-"); err != nil {
 		return nil, err
 	}
+	if l.programs != "" {
+		return l, nil
+	}
+	l.programs = l.dir
 	if err := l.fill(ctx); err != nil {
 		l.close()
 		return nil, err
@@ -77,7 +87,7 @@ func (l *lab) fill(ctx context.Context) error {
 	return os.WriteFile(l.textFile(), text, 0o600)
 }
 
-func (l *lab) textFile() string { return filepath.Join(l.dir, "text") }
+func (l *lab) textFile() string { return filepath.Join(l.programs, "text") }
 
 func processor() string {
 	info, _ := os.ReadFile("/proc/cpuinfo")

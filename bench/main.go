@@ -22,6 +22,7 @@ import (
 
 type options struct {
 	root, python, data string
+	programs           string
 	only, plot         string
 	rounds             int
 	quick, json        bool
@@ -31,6 +32,7 @@ type options struct {
 func main() {
 	var o options
 	flag.StringVar(&o.root, "root", ".", "the repository")
+	flag.StringVar(&o.programs, "programs", "", "a folder that has worker, gpt, mnist and the GPT's text already, for a host without Go")
 	flag.StringVar(&o.python, "python", "python3", "a Python that has torch and accelerate")
 	flag.StringVar(&o.data, "data", "/usr/share/datasets/fashion-mnist", "folder of Fashion-MNIST's gzipped IDX files")
 	flag.StringVar(&o.only, "only", "", "run only the names that start with one of these, separated by commas:\n"+strings.Join(names(), ", "))
@@ -64,6 +66,12 @@ func run(ctx context.Context, o options, args []string, out, progress io.Writer)
 	r := report{Machine: lab.machine}
 	var failures []error
 	for _, c := range comparisons {
+		if c.onGPU && lab.machine.GPUs == 0 {
+			if o.only != "" && o.wants(c.name) {
+				_, _ = fmt.Fprintln(progress, "leaving out", c.name, "as there is no GPU")
+			}
+			continue
+		}
 		if o.wants(c.name) && ctx.Err() == nil {
 			rows, err := lab.compare(ctx, c)
 			r.Rows, failures = append(r.Rows, rows...), append(failures, named(c.name, err))

@@ -11,7 +11,10 @@ const (
 	compiled   side = "pytorch-compiled" // stands for pytorch in a row where it is faster
 )
 
-var everySide = []side{tuned, stock, accelerate, pytorch}
+var (
+	everySide = []side{tuned, stock, accelerate, pytorch}
+	gpuSides  = []side{tuned, accelerate, pytorch}
+)
 
 // job is what a worker is told, as JSON. bench/worker and bench/peer read the fields they need.
 type job struct {
@@ -47,6 +50,7 @@ type comparison struct {
 	tolerance float64
 	fresh     bool // each run needs a process of its own
 	onCPU     bool // even where there are GPUs
+	onGPU     bool // and nowhere else
 }
 
 const (
@@ -107,6 +111,14 @@ var comparisons = []comparison{
 	{
 		name: "gpt-bf16", job: job{Work: "gpt", Precision: "bf16"}, sides: everySide, ranks: 2, steps: 20, rounds: 3, tolerance: 0.02,
 		figures: seconds("GPT, bf16, 2 ranks", "tokens/s", map[side]float64{accelerate: 1.2}),
+	},
+	{
+		name: "gpu-step-large", job: job{Work: "step", Width: 2048, Batch: 2048}, sides: gpuSides, ranks: 1, steps: 50, rounds: 5, tolerance: 1e-3, onGPU: true,
+		figures: seconds("Step, 4×2048 MLP, batch 2048, 1 GPU", "ms", nil),
+	},
+	{ // Gallop's side is a new process in each round, so its time includes loading CUDA's kernels.
+		name: "gpu-gpt-bf16", job: job{Work: "gpt", Precision: "bf16"}, sides: gpuSides, ranks: 1, steps: 600, rounds: 3, tolerance: 0.02, onGPU: true,
+		figures: seconds("GPT, bf16, 1 GPU", "tokens/s", nil),
 	},
 	{
 		name: "allreduce-2", job: job{Work: "allreduce"}, sides: []side{tuned, pytorch}, ranks: 2, steps: 10, rounds: 5,

@@ -81,7 +81,7 @@ func (r *runner) command(steps int) []string {
 		j.Path = r.lab.textFile()
 	}
 	if r.isExample() {
-		command := []string{filepath.Join(r.lab.dir, j.Work), "--data", j.Path, "--steps", strconv.Itoa(steps)}
+		command := []string{filepath.Join(r.lab.programs, j.Work), "--data", j.Path, "--steps", strconv.Itoa(steps)}
 		if j.Work == "gpt" {
 			return append(command, "--precision", j.Precision, "--sample", "0")
 		}
@@ -89,7 +89,7 @@ func (r *runner) command(steps int) []string {
 	}
 	text, _ := json.Marshal(j) // it cannot fail
 	if j.Side == tuned || j.Side == stock {
-		return []string{filepath.Join(r.lab.dir, "worker"), string(text)}
+		return []string{filepath.Join(r.lab.programs, "worker"), string(text)}
 	}
 	return []string{r.lab.python, filepath.Join(r.lab.root, "bench", "peer"), string(text)}
 }

@@ -107,7 +107,11 @@ func (r row) bestPyTorch() side {
 // table is Markdown.
 func (r report) table() string {
 	m := r.Machine
-	lines := []string{fmt.Sprintf("%s (%s), %d cores, %d GPUs; libtorch %s, %s", m.Processor, m.Vectors, m.Cores, m.GPUs, m.Libtorch, m.Go)}
+	gpus := "no GPU"
+	if m.GPUs > 0 {
+		gpus = fmt.Sprintf("%d × %s", m.GPUs, m.GPU)
+	}
+	lines := []string{fmt.Sprintf("%s (%s), %d cores, %s; libtorch %s, %s", m.Processor, m.Vectors, m.Cores, gpus, m.Libtorch, m.Go)}
 	add := func(cells ...string) { lines = append(lines, "| "+strings.Join(cells, " | ")+" |") }
 	if len(r.Rows) > 0 {
 		lines = append(lines, "", "| Work | Gallop | `pytorch` kernels | Accelerate | Tuned PyTorch | Gain on Accelerate | Gain on PyTorch |", "|---|--:|--:|--:|--:|---|---|")

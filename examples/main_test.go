@@ -19,6 +19,9 @@ import (
 var bin string // the folder of the built programs
 
 func TestMain(m *testing.M) {
+	if bin = os.Getenv("GALLOP_TEST_PROGRAMS"); bin != "" { // built already, perhaps on a host with Go
+		os.Exit(m.Run())
+	}
 	var err error
 	if bin, err = os.MkdirTemp("", "gallop-examples"); err != nil {
 		log.Fatal(err)

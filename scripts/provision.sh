@@ -92,6 +92,17 @@ cpu_wheel_reference() {
   pip_install "$1" "${@:2}"
 }
 
+# cuda_reference DIR NEWEST PACKAGE... is the same around a CUDA build. conda picks one that fits the
+# driver, and must find CUDA's headers in the same solve, or it may swap libtorch for its CPU build.
+cuda_reference() {
+  if [[ -n $conda ]]; then
+    conda_reference "$1" "pytorch >=2.10,<=$2 cuda*" "${@:3}" \
+      cuda-cudart-dev cuda-crt-dev_linux-64 libcusparse-dev libcublas-dev libcusolver-dev
+  else
+    python_env "$1" "torch==$2" "${@:3}" "$tensorboard"
+  fi
+}
+
 # need_tool builds the gallop tool as $gallop.
 need_tool() {
   gallop=$root/bin/gallop
@@ -104,18 +115,49 @@ need_runtime() {
   [[ -n ${GALLOP_RUNTIME:-} ]] || "$gallop" setup "$@" >&2
 }
 
+# has_gpu succeeds if the driver shows a GPU, and CUDA_VISIBLE_DEVICES does not hide them all.
+has_gpu() {
+  [[ ${CUDA_VISIBLE_DEVICES-0} == [0-9A-Z]* && $(nvidia-smi -L 2>/dev/null || true) == *"GPU 0:"* ]]
+}
+
 # need_reference [SETUP FLAG...] sets GALLOP_TEST_PYTHON to a PyTorch, and builds the runtime on
-# that PyTorch's own libtorch, since results are compared bit for bit.
+# that PyTorch's own libtorch, since results are compared bit for bit. With a GPU, it is a CUDA build.
 need_reference() {
+  local name=reference
   if [[ -z ${GALLOP_TEST_PYTHON:-} ]]; then
-    if [[ -n $conda ]]; then
-      provide reference conda_reference "pytorch=$torch_version=cpu*" "${reference_packages[@]}"
+    if has_gpu; then
+      name=reference-cuda
+      provide $name cuda_reference "$torch_version" "${reference_packages[@]}"
+    elif [[ -n $conda ]]; then
+      provide $name conda_reference "pytorch=$torch_version=cpu*" "${reference_packages[@]}"
     else
-      provide reference cpu_wheel_reference "torch==$torch_version" "${reference_packages[@]}" "$tensorboard"
+      provide $name cpu_wheel_reference "torch==$torch_version" "${reference_packages[@]}" "$tensorboard"
     fi
-    export GALLOP_TEST_PYTHON=$dev/reference/bin/python
+    export GALLOP_TEST_PYTHON=$dev/$name/bin/python
   fi
   need_runtime --python "$GALLOP_TEST_PYTHON" "$@"
+}
+
+# need_simulator sets GALLOP_RUNTIME to a runtime with simulated GPUs, around the one that it named or
+# a new one, and GALLOP_TEST_PYTHON to the PyTorch of that.
+need_simulator() {
+  # It needs a libtorch without CUDA, which pip cannot always get.
+  local name=reference shim=${GALLOP_RUNTIME:-} build=$root/build/gpu/simulator
+  [[ -n $conda ]] || name=reference-conda
+  provide $name conda_reference "pytorch=$torch_version=cpu*" "${reference_packages[@]}"
+  export GALLOP_TEST_PYTHON=$dev/$name/bin/python
+  need_tool
+  if [[ -z $shim || $shim == "$build" ]]; then
+    local home=${dev%/dev}
+    if has_gpu; then home=$dev/simulator.home; fi # leaves the runtime for the real GPUs as it is
+    shim=$(GALLOP_HOME=$home "$gallop" setup --python "$GALLOP_TEST_PYTHON")
+  fi
+  provide cmake conda_env 'cmake>=3.18,<5' ninja
+  say "Building the simulator"
+  PATH=$dev/cmake/bin:$PATH cmake --log-level=WARNING -G Ninja -S "$root/internal/testing/gpu/simulator" -B "$build" \
+    -DSHIM="$(realpath "$shim")" -DLIBTORCH="$dev/$name" >&2
+  "$dev/cmake/bin/cmake" --build "$build" >&2
+  export GALLOP_RUNTIME=$build
 }
 
 # debian_package DIR NAME unpacks a package. It keeps its own package lists, so it needs no root.

@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/home"
 	"github.com/gallop-ml/gallop/internal/launch"
 	"github.com/gallop-ml/gallop/internal/native"
@@ -30,7 +31,7 @@ func newDoctorCommand() *cobra.Command {
 			if err := r.installation(); err != nil {
 				return err
 			}
-			if err := torch.Try(r.machine); err != nil {
+			if err := attempt.Do(r.machine); err != nil {
 				return err
 			}
 			return r.selfTests(cmd.Context(), cmd.ErrOrStderr())
@@ -63,14 +64,27 @@ func (r report) installation() error {
 		build += ", in " + dir
 	}
 	r.row("libtorch", "%s, %s", info.Libtorch, build)
+	if !info.CUDA {
+		return nil
+	}
+	// cuDNN's attention needs it, and would fail only in the middle of a step.
+	compiler, err := native.NewFunc("cuda.check_nvrtc").Try()
+	if err != nil {
+		return err
+	}
+	r.row("nvrtc", "%s compiles a kernel", compiler.String(0))
 	return nil
 }
 
-func (r report) machine() {
+func (r report) machine() error {
 	r.row("kernels", "%s", torch.Kernels())
 	devices := []string{fmt.Sprintf("cpu (%d threads)", torch.Threads())}
-	for i := range cuda.DeviceCount() {
-		devices = append(devices, torch.CUDA(i).String())
+	gpus, err := gpuNames()
+	if err != nil {
+		return err
+	}
+	for i, name := range gpus {
+		devices = append(devices, fmt.Sprintf("%v (%s)", torch.CUDA(i), name))
 	}
 	r.row("devices", "%s", strings.Join(devices, ", "))
 	backends := "shared memory, gloo"
@@ -81,24 +95,29 @@ func (r report) machine() {
 		}
 	}
 	r.row("backends", "%s", backends)
+	return nil
 }
 
-// selfTests runs two ranks on each backend that the machine can use.
+// selfTests runs two ranks on each backend that the machine can use, or one if they would share a GPU.
 func (r report) selfTests(ctx context.Context, stderr io.Writer) error {
 	self, err := os.Executable()
 	if err != nil {
 		return err
 	}
 	backends := []dist.Backend{dist.Auto, dist.Gloo}
-	if nccl.Available() && cuda.DeviceCount() >= 2 {
+	if nccl.Available() {
 		backends = append(backends, dist.NCCL)
 	}
 	for _, backend := range backends {
 		var result bytes.Buffer
+		ranks := 2
+		if backend == dist.NCCL {
+			ranks = min(ranks, cuda.DeviceCount())
+		}
 		err := launch.Run(ctx, launch.Config{
 			Command: []string{self, "self-test", fmt.Sprint("--cuda=", backend == dist.NCCL)},
 			Env:     []string{"GALLOP_BACKEND=" + string(backend), "GALLOP_TIMEOUT=2m"},
-			Ranks:   2,
+			Ranks:   ranks,
 			Stdout:  &result,
 			Stderr:  stderr,
 		})

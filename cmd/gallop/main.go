@@ -2,8 +2,9 @@
 //
 // Usage:
 //
-//	gallop setup [--libtorch DIR | --python EXE] [--cuda]
+//	gallop setup [--libtorch DIR | --python EXE] [--cuda | --prefer-cuda]
 //	gallop doctor
+//	gallop gpus
 //	gallop launch -n N [flags] -- CMD...
 //	gallop inspect PATH
 //	gallop self-test
@@ -39,6 +40,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	root.AddCommand(
 		newSetupCommand(),
 		newDoctorCommand(),
+		newGPUsCommand(),
 		newLaunchCommand(),
 		newInspectCommand(),
 		newVersionCommand(),

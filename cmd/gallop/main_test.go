@@ -58,6 +58,8 @@ func TestBadCommandLines(t *testing.T) {
 		"setup --libtorch=":                  "empty path",
 		"setup --libtorch /nowhere":          "is not a libtorch",
 		"setup --libtorch a --python python": "only one",
+		"setup --cuda --prefer-cuda":         "none of the others",
+		"gpus":                               "run `gallop setup`",
 		"doctor":                             "run `gallop setup`",
 	} {
 		t.Run(args, func(t *testing.T) {
@@ -103,6 +105,9 @@ func TestDoctor(t *testing.T) {
 	assert.Regexp(t, `libtorch +2\.\d+`, got.stdout)
 	assert.Contains(t, got.stdout, "auto: 2 ranks agree over shared memory\n")
 	assert.Contains(t, got.stdout, "gloo: 2 ranks agree over gloo\n")
+	if strings.Contains(got.stdout, "CUDA build") {
+		assert.Regexp(t, `nvrtc +\d+\.\d+ compiles`, got.stdout)
+	}
 
 	got = gallop(t, []string{"GALLOP_CHECKS=perhaps"}, "doctor")
 	assert.Equal(t, 1, got.code)

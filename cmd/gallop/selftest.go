@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/cuda"
 	"github.com/gallop-ml/gallop/torch/dist"
 )
 
@@ -25,16 +26,17 @@ func newSelfTestCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			device := torch.CPU
 			if onGPU {
-				device = torch.CUDA(job.LocalRank)
+				if _, err := cuda.CurrentDevice(); err != nil { // or the choice would be the CPU
+					return err
+				}
 			}
-			g, err := dist.Init(cmd.Context(), dist.Config{Device: device})
+			g, err := dist.Init(cmd.Context(), dist.Config{ChooseDevice: onGPU})
 			if err != nil {
 				return err
 			}
 			report := fmt.Sprintf("%d ranks agree over %s", g.Size(), g.Transport())
-			if err := errors.Join(sumGradient(cmd.Context(), g, device), g.Close()); err != nil {
+			if err := errors.Join(sumGradient(cmd.Context(), g), g.Close()); err != nil {
 				return err
 			}
 			if job.Rank == 0 {
@@ -47,7 +49,8 @@ func newSelfTestCommand() *cobra.Command {
 	return cmd
 }
 
-func sumGradient(ctx context.Context, g *dist.Group, device torch.Device) error {
+func sumGradient(ctx context.Context, g *dist.Group) error {
+	device := g.Device()
 	var err error
 	panicked := torch.Try(func() {
 		// The gradient of sum(x·w) in w is x, which is (1, rank).

@@ -21,9 +21,10 @@ import (
 
 func newSetupCommand() *cobra.Command {
 	var choice install.Choice
+	choosingFlags := []string{"libtorch", "python", "cuda"}
 	o := install.Options{Sources: csrc.Sources, Hash: csrc.Hash(), Probe: probe}
 	cmd := &cobra.Command{
-		Use:   "setup [--libtorch DIR | --python EXE] [--cuda]",
+		Use:   "setup [--libtorch DIR | --python EXE] [--cuda | --prefer-cuda]",
 		Short: "Install the runtime that Gallop programs load",
 		Long: `Setup gets a libtorch and compiles Gallop's runtime against it, in $GALLOP_HOME or the user's
 cache folder. It needs a C++ compiler, and a conda client or a Python to download with.
@@ -32,7 +33,7 @@ Without flags it uses the libtorch that was last chosen; at first that is a down
 for the CPU, and --cuda=false goes back to it. Setup is safe to repeat, interrupt or run twice at once.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
-			for _, name := range []string{"libtorch", "python", "cuda"} {
+			for _, name := range choosingFlags {
 				if flag := cmd.Flag(name); flag.Changed {
 					if flag.Value.String() == "" {
 						return fmt.Errorf("--%s was given an empty path", name)
@@ -52,6 +53,10 @@ for the CPU, and --cuda=false goes back to it. Setup is safe to repeat, interrup
 	f.StringVar(&choice.Libtorch, "libtorch", "", "use the libtorch unpacked in `DIR`")
 	f.StringVar(&choice.Python, "python", "", "use the PyTorch that the interpreter `EXE` imports")
 	f.BoolVar(&choice.CUDA, "cuda", false, "download a CUDA build, or insist that the given one is")
+	f.BoolVar(&o.PreferCUDA, "prefer-cuda", false, "keep the last choice if it is a CUDA build, and else download one")
+	for _, name := range choosingFlags {
+		cmd.MarkFlagsMutuallyExclusive("prefer-cuda", name)
+	}
 	f.BoolVar(&o.Strict, "werror", false, "treat compiler warnings as errors")
 	_ = f.MarkHidden("werror") // it is for scripts/lint
 	return cmd

@@ -13,6 +13,7 @@ import (
 	"github.com/gallop-ml/gallop/amp"
 	"github.com/gallop-ml/gallop/data"
 	"github.com/gallop-ml/gallop/ddp"
+	"github.com/gallop-ml/gallop/torch/cuda"
 )
 
 // Flags are the settings on the command line.
@@ -21,6 +22,7 @@ type Flags struct {
 	Epochs, Steps, BatchSize, Accumulate int
 	LR                                   float64
 	Precision                            amp.Precision
+	TF32, Deterministic                  bool
 	Strategy                             string
 	SyncBatchNorm                        bool
 	Workers                              int
@@ -40,6 +42,8 @@ func (f *Flags) Main(dataHelp string, train func(context.Context, *gallop.Accele
 	flag.IntVar(&f.Accumulate, "accumulate", 1, "batches in each update")
 	flag.Float64Var(&f.LR, "lr", f.LR, "learning rate")
 	flag.Var(&f.Precision, "precision", "fp32, bf16, fp16 or fp8")
+	flag.BoolVar(&f.TF32, "tf32", false, "on a GPU, multiply float32 matrices on the tensor cores, with fewer digits")
+	flag.BoolVar(&f.Deterministic, "deterministic", false, "on a GPU, use only algorithms that repeat exactly, as an exact resume needs")
 	flag.StringVar(&f.Strategy, "strategy", "ddp", "ddp or sharded")
 	flag.BoolVar(&f.SyncBatchNorm, "sync-batchnorm", true, "normalise with all ranks' statistics")
 	flag.IntVar(&f.Workers, "workers", 0, "goroutines that load batches ahead, on each rank")
@@ -70,6 +74,10 @@ func (f *Flags) Main(dataHelp string, train func(context.Context, *gallop.Accele
 
 func (f *Flags) config() (gallop.Config, error) {
 	config := gallop.Config{Precision: f.Precision, Seed: &f.Seed, LogDir: f.LogDir}
+	config.CUDA.Deterministic = f.Deterministic
+	if f.TF32 {
+		config.CUDA.TF32 = cuda.TF32Everywhere
+	}
 	switch {
 	case flag.NArg() > 0:
 		return config, fmt.Errorf("unexpected argument %q: see --help", flag.Arg(0))

@@ -50,6 +50,7 @@ func Train[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Jo
 			return err
 		}
 	}
+	acc.Logger().Info("training", "device", acc.Device(), "ranks", acc.WorldSize(), "transport", acc.Group().Transport())
 	progress := track.NewProgress(os.Stderr, cmp.Or(f.Steps, f.Epochs*((job.Loader.Len()+f.Accumulate-1)/f.Accumulate)))
 	acc.Track(progress)
 	if err := acc.Barrier(ctx); err != nil {
@@ -59,23 +60,29 @@ func Train[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Jo
 	start := time.Now()
 	err := loop(ctx, acc, f, job, func(step gallop.StepResult) error {
 		last.Loss = step.Loss
-		acc.Log(step.Number, "loss", step.Loss, "grad_norm", step.GradNorm)
+		// Logging reads the loss, which leaves a GPU idle until the next step has been queued.
+		if acc.Device() == torch.CPU || step.Number%10 == 0 || step.Number == f.Steps {
+			acc.Log(step.Number, "loss", step.Loss, "grad_norm", step.GradNorm)
+		}
 		if ckpt == nil {
 			return nil
 		}
 		return ckpt.Tick(ctx)
 	})
-	summary := map[string]any{"steps": acc.Updates(), "train_seconds": time.Since(start).Seconds(), "loss": nil}
 	_ = progress.Close() // it cannot fail
-	if errors.Is(err, gallop.ErrStopped) {
-		summary["stopped"] = true
-	} else if err != nil {
+	stopped := errors.Is(err, gallop.ErrStopped)
+	if err != nil && !stopped {
 		return err
+	}
+	lastLoss := last.Loss.Item() // before the clock is read, as it waits for a GPU
+	summary := map[string]any{"steps": acc.Updates(), "train_seconds": time.Since(start).Seconds(), "loss": nil}
+	if stopped {
+		summary["stopped"] = true
 	} else if err := finish(ctx, acc, f, job, ckpt, summary); err != nil {
 		return err
 	}
 
-	loss, err := acc.Mean(ctx, last.Loss.Item(), 1)
+	loss, err := acc.Mean(ctx, lastLoss, 1)
 	if err != nil || !acc.IsMain() {
 		return err
 	}
@@ -104,6 +111,13 @@ func loop[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Job
 }
 
 func finish[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Job[B], ckpt *gallop.Checkpoints, summary map[string]any) error {
+	// The weights are sound only if the last reductions have succeeded on every rank.
+	if err := acc.Group().Synchronize(ctx); err != nil {
+		return err
+	}
+	if err := acc.Barrier(ctx); err != nil {
+		return err
+	}
 	if ckpt != nil {
 		if err := ckpt.Save(ctx); err != nil {
 			return err

@@ -35,6 +35,8 @@ type Options struct {
 	// Choice is the libtorch to use. Nil repeats the last choice, so that an upgrade of Gallop
 	// does not move a GPU machine to the CPU.
 	Choice *Choice
+	// PreferCUDA, with no Choice, repeats the last only if it was a CUDA build, and else downloads one.
+	PreferCUDA bool
 	// Strict makes compiler warnings errors.
 	Strict bool
 	// Probe loads the runtime in a folder, in another process.
@@ -99,6 +101,14 @@ func (in *installer) choose() Choice {
 	if in.Choice != nil {
 		return *in.Choice
 	}
+	last := in.lastChoice()
+	if !in.PreferCUDA || last.Libtorch != "" && isCUDABuild(last.Libtorch) {
+		return last
+	}
+	return Choice{CUDA: true}
+}
+
+func (in *installer) lastChoice() Choice {
 	var last Choice
 	text, err := os.ReadFile(in.path("choice.json"))
 	if err != nil || json.Unmarshal(text, &last) != nil {

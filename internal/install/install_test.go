@@ -69,6 +69,23 @@ func TestGivenLibtorch(t *testing.T) {
 	assert.Contains(t, m.progress.String(), environment+", is gone")
 }
 
+func TestPreferCUDAKeepsOnlyACUDAChoice(t *testing.T) {
+	for last, want := range map[string]string{"": "a home/libtorch/2.14.1-cuda", "cpu": "a home/libtorch/2.14.1-cuda", "cuda": "cuda"} {
+		t.Run(last, func(t *testing.T) {
+			m := newMachine(t, everything...)
+			if last != "" {
+				m.setup("v1", &Choice{Libtorch: m.path(last)})
+			}
+			o := m.options("v2", nil)
+			o.PreferCUDA = true
+			_, err := Setup(t.Context(), o)
+			require.NoError(t, err)
+			assert.Equal(t, m.path(want), m.active("v2"))
+			assert.Zero(t, m.calls("=cpu*"), "nothing is downloaded for the CPU")
+		})
+	}
+}
+
 func TestErrorsSayWhatToDo(t *testing.T) {
 	for _, tc := range []struct {
 		want     string

@@ -101,7 +101,7 @@ func inspect(dir string, needCUDA bool) (libtorch, error) {
 	lib := libtorch{
 		dir:     root,
 		version: fmt.Sprintf("%d.%d.%d", version[0], version[1], version[2]),
-		cuda:    exists(filepath.Join(root, "lib/libtorch_cuda.so")),
+		cuda:    isCUDABuild(root),
 	}
 	if version[0] < 2 || version[0] == 2 && version[1] < oldestMinor {
 		return libtorch{}, fmt.Errorf("%s is too old: Gallop needs 2.%d or later", lib, oldestMinor)
@@ -123,6 +123,8 @@ func inspect(dir string, needCUDA bool) (libtorch, error) {
 	lib.id = fmt.Sprintf("%x", sum[:6])
 	return lib, nil
 }
+
+func isCUDABuild(root string) bool { return exists(filepath.Join(root, "lib/libtorch_cuda.so")) }
 
 // libtorchRoot allows for the folder into which libtorch's archive was unpacked, and for conda's
 // PyTorch, whose torch/ folder has only links to the libraries.

@@ -1,0 +1,109 @@
+package examples
+
+import (
+	"encoding/binary"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gallop-ml/gallop/internal/testing/gpu"
+	"github.com/gallop-ml/gallop/torch/cuda"
+)
+
+// These tests make their own data, since the host of a real GPU may have nothing else.
+
+// onGPUs shows the job two GPUs, or the one that there is.
+func onGPUs(t *testing.T, ranks int, example string, args ...string) *job {
+	visible, set := os.LookupEnv("CUDA_VISIBLE_DEVICES")
+	if !set {
+		visible = []string{"0", "0,1"}[min(2, cuda.DeviceCount())-1]
+	}
+	return launch(t, ranks, example, args...).with("CUDA_VISIBLE_DEVICES=" + visible)
+}
+
+// stripes writes IDX files of images whose class is the place of a bright row.
+func stripes(t *testing.T) string {
+	const count, side = 200, 28
+	images, labels := make([]byte, count*side*side), make([]byte, count)
+	for i := range labels {
+		labels[i] = byte(i % 10)
+		for x := range 2 * side {
+			images[i*side*side+(2+2*int(labels[i]))*side+x] = byte(155 + i/2)
+		}
+	}
+	dir := t.TempDir()
+	write := func(name string, items []byte, header ...uint32) {
+		start, err := binary.Append(nil, binary.BigEndian, header)
+		require.NoError(t, err)
+		require.NoError(t, os.WriteFile(filepath.Join(dir, name), append(start, items...), 0o644))
+	}
+	for _, set := range []string{"train", "t10k"} {
+		write(set+"-images-idx3-ubyte", images, 0x803, count, side, side)
+		write(set+"-labels-idx1-ubyte", labels, 0x801, count)
+	}
+	return dir
+}
+
+func TestGPUMNIST(t *testing.T) {
+	gpu.Need(t, 1)
+	for _, args := range []string{"--tf32", "--model cnn --precision bf16", "--model cnn --precision fp16 --strategy sharded --workers 2"} {
+		t.Run(args, func(t *testing.T) {
+			t.Parallel()
+			j := onGPUs(t, 2, "mnist", append(strings.Fields(args), "--data", stripes(t), "--batch-size", "10", "--steps", "60")...)
+			s := j.finish(t)
+			require.Contains(t, j.stderr.String(), "device=cuda:0")
+			require.Equal(t, 200, s.Evaluated)
+			require.Greater(t, s.Accuracy, 0.9)
+		})
+	}
+}
+
+func TestGPUGPTLearnsAndResumesExactly(t *testing.T) {
+	gpu.Need(t, 1)
+	for _, c := range []struct {
+		ranks               int
+		precision, strategy string
+	}{{0, "bf16", "ddp"}, {2, "fp32", "sharded"}} {
+		t.Run(fmt.Sprint(c), func(t *testing.T) {
+			t.Parallel()
+			dir := t.TempDir()
+			text, want, got := filepath.Join(dir, "text"), filepath.Join(dir, "want.safetensors"), filepath.Join(dir, "got.safetensors")
+			require.NoError(t, os.WriteFile(text, []byte(strings.Repeat("func (r *Reader) Read(p []byte) error\n", 100)), 0o644))
+			run := func(args ...string) summary {
+				args = append(args, "--data", text, "--batch-size", "2", "--sample", "5", "--deterministic", "--precision", c.precision, "--strategy", c.strategy)
+				return onGPUs(t, c.ranks, "gpt", args...).finish(t)
+			}
+			unbroken := run("--steps", "16", "--export", want)
+			early := run("--steps", "3", "--checkpoint", filepath.Join(dir, "run"))
+			run("--steps", "16", "--checkpoint", filepath.Join(dir, "run"), "--export", got)
+			require.Less(t, unbroken.Loss, early.Loss-1)
+			requireSameFile(t, want, got)
+		})
+	}
+}
+
+func TestGPUDCGAN(t *testing.T) {
+	gpu.Need(t, 1)
+	t.Parallel()
+	args := []string{"--data", stripes(t), "--width", "8", "--batch-size", "10", "--lr", "2e-3", "--checkpoint", t.TempDir(), "--steps"}
+	before := onGPUs(t, 2, "dcgan", append(args, "1")...).finish(t)
+	after := onGPUs(t, 2, "dcgan", append(args, "100")...).finish(t)
+	require.Less(t, after.PixelError, 0.75*before.PixelError)
+}
+
+func TestGPUClassify(t *testing.T) {
+	gpu.Need(t, 1)
+	t.Parallel()
+	var records strings.Builder
+	for i := range 200 {
+		word := []string{"good", "bad"}[i%2]
+		fmt.Fprintf(&records, "{\"text\": \"%s%s\", \"label\": %q}\n", strings.Repeat("very ", i%7), word, word)
+	}
+	path := filepath.Join(t.TempDir(), "data.jsonl")
+	require.NoError(t, os.WriteFile(path, []byte(records.String()), 0o644))
+	require.Equal(t, 1.0, onGPUs(t, 2, "classify", "--data", path, "--batch-size", "10").finish(t).Accuracy)
+}
