@@ -195,6 +195,21 @@ func stepsDoNotWait(ctx context.Context, t *testing.T, acc *gallop.Accelerator, 
 	require.Equal(t, 40, acc.Updates())
 }
 
+// A learning rate is a number on the host, so a schedule must learn whether each step overflowed.
+func TestSimulatedFloat16WithASchedulerWaitsOnceAStep(t *testing.T) {
+	gpu.NeedSimulated(t, 1)
+	runOnGPU(t, scaled, func(ctx context.Context, acc *gallop.Accelerator) {
+		model, opt := prepareLine(ctx, t, acc, 4)
+		require.NoError(t, acc.Prepare(ctx, optim.NewScheduler(opt, optim.Cosine{Steps: 100})))
+		waits, _ := gpu.HostWaits(func() {
+			for range 5 {
+				step(ctx, t, acc, opt, []int{0}, func(int) *torch.Tensor { return model.W.Sum() })
+			}
+		})
+		require.Equal(t, 5, waits)
+	})
+}
+
 func TestGPUScaleCollapsesAtTheSameUpdateAsOnTheCPU(t *testing.T) {
 	var updates []int
 	for _, device := range []torch.Device{torch.CPU, gpu.Need(t, 1)} {

@@ -62,8 +62,9 @@ target_include_directories(gallop SYSTEM PRIVATE
 
 # An old-style rpath also covers libtorch's own dependencies, such as the newer libstdc++ beside it.
 target_link_options(gallop PRIVATE LINKER:--disable-new-dtags LINKER:--no-as-needed)
-# A symbol that this libtorch lacks must fail the build or the load, not its first call in a job.
-target_link_options(gallop PRIVATE LINKER:-z,defs LINKER:-z,now)
+# A symbol that this libtorch lacks must fail the load, which set-up tries, not its first call in a
+# job. The linker cannot tell, since CUDA's come from whichever libcudart libtorch brings.
+target_link_options(gallop PRIVATE LINKER:-z,now)
 target_link_libraries(gallop PRIVATE
   "${LIBTORCH}/lib/libtorch_cpu.so" "${LIBTORCH}/lib/libc10.so" ${CMAKE_DL_LIBS})
 

@@ -5,6 +5,5 @@
 // Go values and the comparison of calls as any other group does. [dist.Group.Abort], a timeout and a
 // lost rank all abort the NCCL communicator, which frees a GPU that is stuck in a collective.
 //
-// This package has been compiled and loaded against a CUDA build of libtorch, but has not run on a
-// GPU.
+// This package has run against a simulation of NCCL, but not on a real GPU.
 package nccl

@@ -92,6 +92,7 @@ void defineGroup() {
     return std::tuple(static_cast<int>(s.fault), s.reason, s.started, s.finished, s.call, s.peer,
                       s.seconds, s.number, s.alike, s.headers);
   });
+  define("dist.poll_nccl", [](GroupRef g) { g->communicator->pollNccl(); });
   define("dist.drain", [](GroupRef g) { g->communicator->drain(); });
   define("dist.depart", [](GroupRef g, int64_t calls) { g->communicator->depart(calls); });
   define("dist.abort", [](GroupRef g, const std::string& why) { g->communicator->abort(why); });

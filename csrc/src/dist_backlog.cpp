@@ -25,10 +25,10 @@ class Backlog::Followed : public c10d::Work {
 
   bool wait(std::chrono::milliseconds timeout) override {
     work_->wait(timeout);
-    c10::Event event(c10::kCUDA);
-    event.record(streamOf(entry_->device));
+    auto event = std::make_shared<c10::Event>(c10::kCUDA);
+    event->record(streamOf(entry_->device));
     const std::lock_guard lock(backlog_->mutex_);
-    entry_->event = std::move(event);
+    entry_->event.swap(event);
     entry_->work.reset();
     return true;
   }
@@ -41,36 +41,57 @@ class Backlog::Followed : public c10d::Work {
 
 WorkPtr Backlog::add(const Call& call, int64_t number, c10::Device device, WorkPtr work) {
   const Pending pending{call, number, std::chrono::steady_clock::now()};
-  const auto entry = std::make_shared<Entry>(Entry{pending, device, work, std::nullopt});
+  const auto entry = std::make_shared<Entry>(Entry{pending, device, work, nullptr});
   const std::lock_guard lock(mutex_);
   entries_.push_back(entry);
-  newest_ = std::move(work);
+  ++added_;
+  newest_.swap(work);
   return c10::make_intrusive<Followed>(shared_from_this(), entry);
 }
 
-bool Backlog::finished(const Entry& entry) const {
-  return entry.event ? entry.event->query() : completeOrThrow(*entry.work);
+// Returns the entry of the call after `count` finished ones, if it is still here.
+std::optional<Backlog::Entry> Backlog::entryAfter(int64_t count) const {
+  const std::lock_guard lock(mutex_);
+  const int64_t position = count - finished_;
+  if (position < 0 || position >= std::ssize(entries_)) return std::nullopt;
+  return *entries_[position];
 }
 
 void Backlog::prune(c10d::Backend& backend) {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (entries_.empty() || frozen_) return;
-  // Without the guard, the watchdog's thread would start CUDA on the first GPU.
-  const c10::DeviceGuard guard(entries_.front()->device);
-  size_t count = 0;
-  while (count < entries_.size() && finished(*entries_[count])) ++count;
+  int64_t count = finished_;
+  const c10::Device device = entries_.front()->device;
+  const WorkPtr newest = newest_;
+  lock.unlock();
 
+  // Without the guard, the watchdog's thread would start CUDA on the first GPU.
+  const c10::DeviceGuard guard(device);
+  while (const std::optional<Entry> entry = entryAfter(count)) {
+    if (!(entry->event ? entry->event->query() : completeOrThrow(*entry->work))) break;
+    ++count;
+  }
   // A kernel also ends when it fails, so errors are looked for only after it has been seen to end.
-  completeOrThrow(*newest_);
+  completeOrThrow(*newest);
   const c10d::ErrorType error = backend.getError();
   TORCH_CHECK(error != c10d::ErrorType::TIMEOUT, "NCCL timed out");
   TORCH_CHECK(error == c10d::ErrorType::SUCCESS,
               "NCCL reported an error; NCCL_DEBUG=WARN shows its cause");
-  if (count == 0 || frozen_) return;
+  dropUpTo(count);
+}
 
-  entries_.erase(entries_.begin(), entries_.begin() + count);
+void Backlog::dropUpTo(int64_t count) {
+  std::vector<std::shared_ptr<Entry>>
+      dropped;  // These two are destroyed after the lock is released.
+  WorkPtr newest;
+  const std::lock_guard lock(mutex_);
+  if (frozen_ || count <= finished_) return;
+  for (; finished_ < count; ++finished_) {
+    dropped.push_back(std::move(entries_.front()));
+    entries_.pop_front();
+  }
   if (entries_.empty()) {
-    newest_.reset();
+    newest.swap(newest_);
   } else {
     entries_.front()->pending.since = std::chrono::steady_clock::now();
   }
@@ -81,10 +102,23 @@ std::optional<Pending> Backlog::oldest() const {
   return entries_.empty() ? std::nullopt : std::optional(entries_.front()->pending);
 }
 
-void Backlog::release() {
+int64_t Backlog::added() const {
   const std::lock_guard lock(mutex_);
-  entries_.clear();
-  newest_.reset();
+  return added_;
+}
+
+int64_t Backlog::finished() const {
+  const std::lock_guard lock(mutex_);
+  return finished_;
+}
+
+void Backlog::release() {
+  freeze();
+  std::deque<std::shared_ptr<Entry>> entries;
+  WorkPtr newest;
+  const std::lock_guard lock(mutex_);
+  entries.swap(entries_);
+  newest.swap(newest_);
 }
 
 }  // namespace gallop::dist

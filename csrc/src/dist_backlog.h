@@ -42,6 +42,9 @@ class Backlog : public std::enable_shared_from_this<Backlog> {
   void prune(c10d::Backend& backend);
   // The call that the GPU has come to. It has been pending since the one before it ended.
   std::optional<Pending> oldest() const;
+  // How many calls have been added, and how many of those dropped.
+  int64_t added() const;
+  int64_t finished() const;
   // From now on no call counts as finished, since an abort ends kernels with their work half done.
   void freeze() { frozen_ = true; }
   // Lets go of the backend's works.
@@ -56,13 +59,17 @@ class Backlog : public std::enable_shared_from_this<Backlog> {
     Pending pending;
     c10::Device device;
     WorkPtr work;
-    std::optional<c10::Event> event;
+    std::shared_ptr<c10::Event> event;
   };
 
-  bool finished(const Entry& entry) const;
+  std::optional<Entry> entryAfter(int64_t count) const;
+  void dropUpTo(int64_t count);
 
   std::atomic<bool> frozen_ = false;
-  mutable std::mutex mutex_;  // Guards all below, and the entries.
+  // Guards all below, and the entries. CUDA may block, so it is never called with this held.
+  mutable std::mutex mutex_;
+  int64_t added_ = 0;
+  int64_t finished_ = 0;
   std::deque<std::shared_ptr<Entry>> entries_;
   WorkPtr newest_;  // Any work reports the errors of its whole communicator, so one is kept.
 };

@@ -261,9 +261,10 @@ void Communicator::pollNccl() {
 
 // It polls, because a wait inside CUDA would outlast a failure on another stream or rank.
 void Communicator::drain() {
+  const int64_t added = backlog_->added();
   for (std::chrono::microseconds pause{20};; pause = std::min(2 * pause, decltype(pause){1000})) {
     pollNccl();
-    if (!backlog_->oldest()) return;
+    if (backlog_->finished() >= added) return;
     throwIfFailed();
     std::this_thread::sleep_for(pause);
   }
@@ -298,8 +299,7 @@ void Communicator::fail(Fault fault, const std::string& reason, const std::optio
   work_.notify_all();
 }
 
-Status Communicator::status() {
-  pollNccl();
+Status Communicator::status() const {
   const std::optional<Pending> queued = backlog_->oldest();
   const std::lock_guard lock(mutex_);
   Status status;

@@ -74,11 +74,12 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   // Compares the ranks' journals, if they keep any. Every rank calls it after its reductions.
   void endBackward();
-  // Waits until the GPU has finished the calls on NCCL, and throws unless all went well.
+  // Waits until the GPU has finished the calls on NCCL so far, and throws unless all went well.
   void drain();
+  // Takes note of the calls on NCCL that have finished or failed. It may block inside CUDA.
+  void pollNccl();
 
-  // It also looks for an error that NCCL has met since the last call.
-  Status status();
+  Status status() const;
   // A rank has gone after completing `calls` collectives, so no later one can complete.
   void depart(int64_t calls);
   // Fails every operation, present and future.
@@ -92,7 +93,6 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   // dist_communicator.cpp
   void fail(Fault fault, const std::string& reason, const std::optional<Pending>& in);
-  void pollNccl();
   void throwIfFailed() const;
   void checkCollective() const;
   void interruptGloo();

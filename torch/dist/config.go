@@ -110,6 +110,14 @@ func (c Config) wantsNCCL() bool {
 	return c.Backend == NCCL || c.Backend == Auto && c.Device.Type() == "cuda"
 }
 
+// watchPeriod is how often the watchdog looks at the group.
+func (c Config) watchPeriod() time.Duration {
+	return min(max(c.Timeout/20, 10*time.Millisecond), 250*time.Millisecond)
+}
+
+// closingPatience is how long Close waits for the GPU.
+func (c Config) closingPatience() time.Duration { return min(30*time.Second, c.Timeout) }
+
 // firstWarning is how long a wait may last before it is reported.
 func (c Config) firstWarning() time.Duration { return min(30*time.Second, c.Timeout/4) }
 

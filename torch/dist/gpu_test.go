@@ -173,6 +173,23 @@ func TestSimulatedNCCLErrorReachesEveryRankAndCloseReturns(t *testing.T) {
 	}
 }
 
+func TestSimulatedSynchronizeCoversOpenSubgroups(t *testing.T) {
+	device := gpu.NeedSimulated(t, 1)
+	ranks.Run(t, 1, func(t *testing.T) {
+		g := join(t, dist.Config{Backend: dist.NCCL, Device: device})
+		sub, err := g.Subgroup(t.Context(), []int{0})
+		require.NoError(t, err)
+		inner, err := sub.Subgroup(t.Context(), []int{0})
+		require.NoError(t, err)
+		sub.Close()
+		gpu.FailNCCL(0)
+		allReduceOnes(t, inner)
+		failsWith(t, g.Synchronize(t.Context()), dist.ErrRankLost, "NCCL")
+		inner.Close()
+		require.NoError(t, g.Synchronize(t.Context()))
+	})
+}
+
 func TestSimulatedUsersOwnNCCLVariablesStay(t *testing.T) {
 	device := gpu.NeedSimulated(t, 1)
 	ranks.Run(t, 1, func(t *testing.T) {

@@ -138,6 +138,9 @@ func (m *member) start(ctx context.Context) error {
 	if len(m.ranks) > 1 || m.onNCCL {
 		m.watching.Go(m.watch)
 	}
+	if m.onNCCL {
+		go m.followNCCL()
+	}
 	if len(m.ranks) == 1 || m.config.asPyTorch() {
 		return nil
 	}

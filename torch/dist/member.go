@@ -51,6 +51,7 @@ type member struct {
 	mu         sync.Mutex
 	roster     []monitor.Member
 	departures []departure // oldest first
+	subgroups  []*member
 }
 
 type departure struct {
@@ -271,6 +272,11 @@ func (m *member) gone(d monitor.Status) {
 	}
 	m.mu.Unlock()
 	_, _ = groupDepart.Try(m.object.Load(), d.Calls) // joining sees m.deserted instead
+}
+
+func (m *member) closed() bool {
+	f := m.failure.Load()
+	return f != nil && errors.Is(f, ErrClosed)
 }
 
 func (m *member) close() {

@@ -18,25 +18,31 @@ var (
 	ncclConnect   = native.NewFunc("nccl.connect")
 	identifyGPU   = native.NewFunc("cuda.identify")
 	glooAllGather = native.NewFunc("gloo.all_gather")
+	groupPollNCCL = native.NewFunc("dist.poll_nccl")
 	groupDrain    = native.NewFunc("dist.drain")
 )
 
-// Synchronize waits until the GPU has finished the calls that this rank has made on the group, and
-// returns an error unless they all succeeded. It involves no other rank's program, and returns at
-// once in a group without NCCL.
+// Synchronize waits until the GPU has finished the calls that this rank has made on the group and on
+// its open subgroups, and returns an error unless they all succeeded. It involves no other rank's
+// program, and returns at once where there is no NCCL.
 //
 // A call on NCCL returns before it has run. If it then fails, the kernels behind it still run, on
 // incomplete data. So before keeping a result, call Synchronize on every rank and then
 // [Group.Barrier]. Saving a checkpoint does so.
 func (g *Group) Synchronize(ctx context.Context) error {
-	if !g.m.onNCCL {
-		return nil
-	}
-	if ctx.Err() != nil {
-		return fmt.Errorf("dist: Synchronize: %w", contextError(ctx))
-	}
 	defer runtime.KeepAlive(g)
-	return g.m.drain(ctx)
+	for _, m := range g.m.family() {
+		if !m.onNCCL {
+			continue
+		}
+		if ctx.Err() != nil {
+			return fmt.Errorf("dist: Synchronize: %w", contextError(ctx))
+		}
+		if err := m.drain(ctx); err != nil && (m == g.m || !m.closed()) {
+			return err
+		}
+	}
+	return nil
 }
 
 func (m *member) drain(ctx context.Context) error {
@@ -44,6 +50,21 @@ func (m *member) drain(ctx context.Context) error {
 		_, err := groupDrain.Try(m.object.Load())
 		return err
 	})
+}
+
+// followNCCL keeps the group's status up to date with the GPU. It has a goroutine of its own, because
+// CUDA may block it just when the watchdog must abort a call.
+func (m *member) followNCCL() {
+	ticker := time.NewTicker(m.config.watchPeriod() / 2)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-m.alive.Done():
+			return
+		case <-ticker.C:
+			_, _ = groupPollNCCL.Try(m.object.Load()) // it fails only once the group is closed
+		}
+	}
 }
 
 // flush gives the calls that have returned, but not yet run on the GPU, some time to do so.
@@ -59,9 +80,6 @@ func (m *member) flush() {
 		m.config.Logger.Warn("dist: the last calls on NCCL did not complete, so their results are wrong", "error", err)
 	}
 }
-
-// closingPatience is how long Close waits for the GPU.
-func (c Config) closingPatience() time.Duration { return min(30*time.Second, c.Timeout) }
 
 func (m *member) checkBackend() error {
 	// This is also where a missing runtime shows, before anything listens.

@@ -52,6 +52,7 @@ func (g *Group) subgroup(ctx context.Context, ranks []int) (*Group, error) {
 			g.Abort(err) // its other ranks are waiting
 			return nil, err
 		}
+		parent.adopt(m)
 		sub = newGroup(m)
 	} else if exchanging && len(ranks) > 1 {
 		if _, err := BroadcastValue(ctx, g, invitation{}, ranks[0]); err != nil {
@@ -66,6 +67,25 @@ func (g *Group) subgroup(ctx context.Context, ranks []int) (*Group, error) {
 		}
 	}
 	return sub, nil
+}
+
+// adopt makes sub one of the member's family, and forgets those that have ended.
+func (m *member) adopt(sub *member) {
+	ended := func(old *member) bool { return old.closed() && len(old.family()) == 1 }
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.subgroups = append(slices.DeleteFunc(m.subgroups, ended), sub)
+}
+
+// family returns the member, and then its open subgroups at any depth.
+func (m *member) family() []*member {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	var descendants []*member
+	for _, sub := range m.subgroups {
+		descendants = append(descendants, sub.family()...)
+	}
+	return append([]*member{m}, slices.DeleteFunc(descendants, (*member).closed)...)
 }
 
 func (g *Group) agreeOn(ctx context.Context, ranks []int) error {

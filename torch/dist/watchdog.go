@@ -15,7 +15,7 @@ const departureGrace = time.Second
 // watch looks at the group a few times a second, and warns of or ends a wait that is too long. So a
 // call itself needs no timer.
 func (m *member) watch() {
-	ticker := time.NewTicker(min(max(m.config.Timeout/20, 10*time.Millisecond), 250*time.Millisecond))
+	ticker := time.NewTicker(m.config.watchPeriod())
 	defer ticker.Stop()
 	var last status
 	var warnAt, excused time.Duration

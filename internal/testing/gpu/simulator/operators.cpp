@@ -114,8 +114,11 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m) {
   m.impl("resize_", resizeOnGpu);
   m.impl("native_dropout", dropoutOnGpu);
   m.impl("record_stream", recordStream);
-  m.impl("_use_cudnn_ctc_loss", [](const Tensor&, const Tensor&, at::IntArrayRef, at::IntArrayRef,
-                                   int64_t) { return false; });
+  for (const char* name : {"_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"}) {
+    m.impl(name, [](const Tensor&, const Tensor&, at::IntArrayRef, at::IntArrayRef, int64_t) {
+      return false;
+    });
+  }
   for (const char* name : {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real",
                            "view_as_complex", "is_set_to", "set_.source_Tensor",
                            "set_.source_Storage", "set_.source_Storage_storage_offset"}) {
