@@ -138,11 +138,7 @@ func (a *Accelerator) awaitGPU() error {
 	if a.failed {
 		return nil
 	}
-	err := a.group.Synchronize(context.Background()) // bounded by the group's timeout
-	if errors.Is(err, dist.ErrClosed) {              // by the program, and closing waits too
-		return nil
-	}
-	return err
+	return a.group.Synchronize(context.Background()) // bounded by the group's timeout
 }
 
 func (a *Accelerator) checkPrecision() error {

@@ -16,6 +16,7 @@ import (
 	"github.com/gallop-ml/gallop/checkpoint"
 	"github.com/gallop-ml/gallop/data"
 	"github.com/gallop-ml/gallop/ddp"
+	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/internal/testing/gpu"
 	"github.com/gallop-ml/gallop/internal/testing/oracle"
 	"github.com/gallop-ml/gallop/internal/testing/ranks"
@@ -278,6 +279,41 @@ func TestSimulatedRunDoesNotEndWellAfterItsLastReductionFails(t *testing.T) {
 			return nil
 		})
 		require.ErrorContains(t, err, "NCCL")
+	})
+}
+
+func TestSimulatedSynchronizeFailsOnEveryRankIfOneRanksNCCLHas(t *testing.T) {
+	gpu.NeedSimulated(t, 2)
+	t.Parallel()
+	ranks.Run(t, 2, func(t *testing.T) {
+		err := gallop.Run(t.Context(), gallop.Config{}, func(ctx context.Context, acc *gallop.Accelerator) error {
+			model, opt := prepareLine(ctx, t, acc, 4)
+			if acc.Rank() == 1 {
+				gpu.FailNCCL(0)
+			}
+			step(ctx, t, acc, opt, []int{0}, func(int) *torch.Tensor { return model.W.Sum() })
+			err := acc.Synchronize(ctx)
+			require.ErrorContains(t, err, "failed on rank 1: NCCL")
+			return err
+		})
+		require.Error(t, err)
+	})
+}
+
+// CUDA takes hundreds of megabytes on each GPU that a process so much as touches.
+func TestSimulatedRankStartsCUDAOnItsOwnGPUOnly(t *testing.T) {
+	gpu.NeedSimulated(t, 2)
+	t.Parallel()
+	dir := ranks.Dir(t)
+	ranks.Run(t, 2, func(t *testing.T) {
+		for i, strategy := range []gallop.Strategy{nil, ddp.NewShardedStrategy(ddp.Config{})} {
+			runOnGPU(t, gallop.Config{Precision: amp.Float16, Strategy: strategy}, func(ctx context.Context, acc *gallop.Accelerator) {
+				j := newJob(ctx, t, acc, filepath.Join(dir, fmt.Sprint(i)), 0.1, checkpoint.Every(2), checkpoint.InBackground())
+				require.NoError(t, j.trainTo(ctx, t, 5))
+			})
+		}
+		native.Collect()
+		require.Equal(t, []torch.Device{torch.CUDA(ranks.Rank())}, gpu.Started())
 	})
 }
 

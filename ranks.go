@@ -32,6 +32,16 @@ func (a *Accelerator) Group() *dist.Group { return a.group }
 // Barrier returns once every rank has called it.
 func (a *Accelerator) Barrier(ctx context.Context) error { return a.group.Barrier(ctx) }
 
+// Synchronize is [Accelerator.Barrier], but first waits for this rank's GPU to finish its collectives.
+// One of those can fail after its update has returned, and leave wrong weights. So call this on every
+// rank before you export them. Saving a checkpoint makes the same check by itself.
+func (a *Accelerator) Synchronize(ctx context.Context) error {
+	if err := a.group.Synchronize(ctx); err != nil {
+		return err
+	}
+	return a.Barrier(ctx)
+}
+
 // AllReduce replaces t by its average over the ranks. For another reduction, use [Accelerator.Group].
 func (a *Accelerator) AllReduce(ctx context.Context, t *torch.Tensor) error {
 	return a.group.AllReduce(ctx, t, dist.Average)

@@ -26,7 +26,7 @@ func (l *lab) compare(ctx context.Context, c comparison) (rows []row, err error)
 		runners = append(runners, r)
 	}
 	if !c.fresh {
-		if err := warmUp(ctx, runners, min(steps, warmUpSteps), c.tolerance); err != nil {
+		if runners, err = l.warmUp(ctx, runners, min(steps, warmUpSteps), c.tolerance); err != nil {
 			return nil, err
 		}
 	}
@@ -75,22 +75,27 @@ func (l *lab) settle(ranks int) {
 	}
 }
 
-// warmUp is not timed, so the sides start together.
-func warmUp(ctx context.Context, runners []*runner, steps int, tolerance float64) error {
+// warmUp is not timed, so the sides start together. It returns those to measure: torch.compile needs
+// more of a host than PyTorch does, so it alone may fail, unless it was asked for.
+func (l *lab) warmUp(ctx context.Context, runners []*runner, steps int, tolerance float64) ([]*runner, error) {
 	all, failures := make([]answer, len(runners)), make([]error, len(runners))
 	var group sync.WaitGroup
 	for i, r := range runners {
 		group.Go(func() { all[i], failures[i] = r.run(ctx, steps) })
 	}
 	group.Wait()
+	if last := len(runners) - 1; runners[last].job.Side == compiled && failures[last] != nil && l.compile == "auto" {
+		_, _ = fmt.Fprintf(l.progress, "torch.compile failed, so this row has only eager PyTorch: %v\n", failures[last])
+		runners, failures = runners[:last], failures[:last]
+	}
 	if err := errors.Join(failures...); err != nil {
-		return err
+		return nil, err
 	}
 	answers := map[side]answer{}
 	for i, r := range runners {
 		answers[r.job.Side] = all[i]
 	}
-	return checkLosses(answers, tolerance)
+	return runners, checkLosses(answers, tolerance)
 }
 
 // checkLosses sees that all sides did the same work. Work that does not train gives a checksum.

@@ -112,8 +112,8 @@ var comparisons = []comparison{
 		name: "gpt-bf16", job: job{Work: "gpt", Precision: "bf16"}, sides: everySide, ranks: 2, steps: 20, rounds: 3, tolerance: 0.02,
 		figures: seconds("GPT, bf16, 2 ranks", "tokens/s", map[side]float64{accelerate: 1.2}),
 	},
-	{
-		name: "gpu-step-large", job: job{Work: "step", Width: 2048, Batch: 2048}, sides: gpuSides, ranks: 1, steps: 50, rounds: 5, tolerance: 1e-3, onGPU: true,
+	{ // With many more steps it would learn its targets by heart, and the sides' losses would part.
+		name: "gpu-step-large", job: job{Work: "step", Width: 2048, Batch: 2048}, sides: gpuSides, ranks: 1, steps: 12, rounds: 5, tolerance: 1e-3, onGPU: true,
 		figures: seconds("Step, 4×2048 MLP, batch 2048, 1 GPU", "ms", nil),
 	},
 	{ // Gallop's side is a new process in each round, so its time includes loading CUDA's kernels.

@@ -121,9 +121,9 @@ func TestGPUOneRankReducesOverNCCL(t *testing.T) {
 
 // headers counts how often f makes this rank's host wait for the others'.
 func (r *rank) headers(f func()) int {
-	before := groupStatus.Call(distbridge.Object(r.Group)).Int(9)
+	before := groupStatus.Call(distbridge.Object(r.Group)).Int(8)
 	f()
-	return groupStatus.Call(distbridge.Object(r.Group)).Int(9) - before
+	return groupStatus.Call(distbridge.Object(r.Group)).Int(8) - before
 }
 
 func (r *rank) deep(blocks int) *nn.Sequential {
@@ -176,7 +176,7 @@ func TestSimulatedSyncBatchNormDoesNotWaitForTheGPU(t *testing.T) {
 
 // The mismatched calls have reached NCCL by the time that they are compared.
 func TestGPUMismatchInAnUpdateIsNamed(t *testing.T) {
-	const bucket, statistics = `AllReduce\(float32\[\d+\] on cuda, sum\)`, `AllGatherInto\(float32\[\d( 4)?\] on cuda\)`
+	const bucket, statistics = `AllReduce\(float32\[\d+\] on cuda, sum\) in an update`, `AllGatherInto\(float32\[\d( 4)?\] on cuda\) in an update`
 	for name, c := range map[string]struct {
 		rank1 func(r *rank, model nn.Layer) error // while rank 0 makes one pass
 		want  string
@@ -193,7 +193,7 @@ func TestGPUMismatchInAnUpdateIsNamed(t *testing.T) {
 			func(r *rank, _ nn.Layer) error {
 				return r.AllGatherInto(r.Context(), torch.Empty([]int{2, 9}, r.Device()), torch.Ones([]int{9}, r.Device()))
 			},
-			fmt.Sprintf("rank 0 called %s as part of an update, but rank 1 called it on its own", statistics),
+			fmt.Sprintf(`rank 0 called %s but rank 1 called AllGatherInto\(float32\[9\] on cuda\)(;|$)`, statistics),
 		},
 		"a host that waits for its stuck GPU": {
 			func(r *rank, model nn.Layer) error {
@@ -201,7 +201,7 @@ func TestGPUMismatchInAnUpdateIsNamed(t *testing.T) {
 				lossOf(model).Item()
 				return r.Barrier(r.Context())
 			},
-			fmt.Sprintf("rank . called %s but rank . called %[1]s", statistics),
+			fmt.Sprintf("rank 0 called %s but rank 1 called %[1]s", statistics),
 		},
 	} {
 		for _, backend := range []dist.Backend{dist.Auto, dist.NCCL} {
@@ -218,7 +218,7 @@ func TestGPUMismatchInAnUpdateIsNamed(t *testing.T) {
 						err = c.rank1(r, model)
 					}
 					require.ErrorIs(r, err, dist.ErrMismatch)
-					assert.Regexp(r, c.want, err)
+					assert.Regexp(r, c.want, err.Error())
 					assert.NoError(r, cuda.Synchronize(r.Device()), "the GPU is free again")
 				})
 			})

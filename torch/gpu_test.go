@@ -79,7 +79,7 @@ func TestSimulatedOperatorThatRunsOutOfMemoryIsTriedAgain(t *testing.T) {
 
 	// Each amount of room ends at another allocation of the forward pass, some of them in the middle of
 	// an operator that has saved tensors or drawn its mask.
-	for room := size / 2; room < 4*size; room += size / 4 {
+	for room := size / 2; room < 5*size; room += size / 4 {
 		native.Collect()
 		used := int(gpuMemory(t, device).Allocated)
 		gpu.LimitMemory(t, used+8*mebibyte)

@@ -3,18 +3,18 @@
 #include <ATen/Context.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 
 #include "binding.h"
 #include "compat.h"
 #include "cuda_api.h"
+#include "cuda_event.h"
 
 namespace gallop {
 namespace {
 
 using StreamRef = const std::shared_ptr<c10::Stream>&;
-using EventRef = const std::shared_ptr<c10::Event>&;
+using EventRef = const EventPtr&;
 
 int deviceCount() { return at::hasCUDA() ? at::detail::getCUDAHooks().deviceCount() : 0; }
 
@@ -48,6 +48,7 @@ void defineDevices() {
          [](at::Device device) { return std::make_shared<c10::DeviceGuard>(ready(device)); });
   define("cuda.synchronize", [](at::Device device) {
     device = ready(device);
+    const c10::DeviceGuard guard(device);
     cuda().synchronizeDevice(device.index());
   });
 }
@@ -57,23 +58,18 @@ void defineStreams() {
     device = ready(device);
     return std::make_shared<c10::Stream>(cuda().getStreamFromGlobalPool(device, high_priority));
   });
-  define("stream.current", [](at::Device device) {
-    device = ready(device);
-    return std::make_shared<c10::Stream>(cuda().getStream(device));
-  });
+  define("stream.current",
+         [](at::Device device) { return std::make_shared<c10::Stream>(streamOf(ready(device))); });
   define("stream.guard", [](StreamRef s) { return std::make_shared<c10::StreamGuard>(*s); });
   define("stream.done", [](StreamRef s) { return s->query(); });
   define("stream.synchronize", [](StreamRef s) { s->synchronize(); });
-  define("stream.wait", [](StreamRef s, EventRef event) { event->block(*s); });
+  define("stream.wait", [](StreamRef s, EventRef event) { blockOn(*event, *s); });
   define("stream.retain", [](StreamRef s, const at::Tensor& t) { t.record_stream(*s); });
-  define("stream.record", [](StreamRef s) {
-    auto event = std::make_shared<c10::Event>(c10::kCUDA, compat::kTimedEvent);
-    event->record(*s);
-    return event;
-  });
+  define("stream.record", [](StreamRef s) { return recordEvent(*s, compat::kTimedEvent); });
   define("event.done", [](EventRef event) { return event->query(); });
   define("event.synchronize", [](EventRef event) { event->synchronize(); });
   define("event.milliseconds", [](EventRef start, EventRef end) {
+    const c10::DeviceGuard guard(start->device());
     start->synchronize();
     end->synchronize();
     return start->elapsedTime(*end);

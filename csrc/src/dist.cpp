@@ -90,7 +90,11 @@ void defineGroup() {
   define("dist.status", [](GroupRef g) {
     const Status s = g->communicator->status();
     return std::tuple(static_cast<int>(s.fault), s.reason, s.started, s.finished, s.call, s.peer,
-                      s.seconds, s.number, s.alike, s.headers);
+                      s.seconds, s.number, s.headers);
+  });
+  define_raw("dist.uncompared", [](Reader& in, Writer& out) {
+    for (const auto& call : in.read<std::shared_ptr<Group>>()->communicator->uncompared())
+      out.write(call);
   });
   define("dist.poll_nccl", [](GroupRef g) { g->communicator->pollNccl(); });
   define("dist.drain", [](GroupRef g) { g->communicator->drain(); });

@@ -1,7 +1,5 @@
 #include "dist_backlog.h"
 
-#include <c10/core/DeviceGuard.h>
-
 namespace gallop::dist {
 namespace {
 
@@ -25,8 +23,7 @@ class Backlog::Followed : public c10d::Work {
 
   bool wait(std::chrono::milliseconds timeout) override {
     work_->wait(timeout);
-    auto event = std::make_shared<c10::Event>(c10::kCUDA);
-    event->record(streamOf(entry_->device));
+    EventPtr event = recordEvent(streamOf(entry_->device));
     const std::lock_guard lock(backlog_->mutex_);
     entry_->event.swap(event);
     entry_->work.reset();
@@ -62,17 +59,18 @@ void Backlog::prune(c10d::Backend& backend) {
   if (entries_.empty() || frozen_) return;
   int64_t count = finished_;
   const c10::Device device = entries_.front()->device;
-  const WorkPtr newest = newest_;
   lock.unlock();
 
-  // Without the guard, the watchdog's thread would start CUDA on the first GPU.
-  const c10::DeviceGuard guard(device);
+  const c10::DeviceGuard guard(device);  // A work has events too: see cuda_event.h.
   while (const std::optional<Entry> entry = entryAfter(count)) {
     if (!(entry->event ? entry->event->query() : completeOrThrow(*entry->work))) break;
     ++count;
   }
   // A kernel also ends when it fails, so errors are looked for only after it has been seen to end.
-  completeOrThrow(*newest);
+  lock.lock();
+  const WorkPtr newest = newest_;
+  lock.unlock();
+  if (newest) completeOrThrow(*newest);
   const c10d::ErrorType error = backend.getError();
   TORCH_CHECK(error != c10d::ErrorType::TIMEOUT, "NCCL timed out");
   TORCH_CHECK(error == c10d::ErrorType::SUCCESS,
@@ -114,6 +112,8 @@ int64_t Backlog::finished() const {
 
 void Backlog::release() {
   freeze();
+  c10::OptionalDeviceGuard guard;
+  if (const std::optional<Entry> entry = entryAfter(finished())) guard.reset_device(entry->device);
   std::deque<std::shared_ptr<Entry>> entries;
   WorkPtr newest;
   const std::lock_guard lock(mutex_);

@@ -5,8 +5,6 @@
 // about to keep a result waits for it to empty.
 #pragma once
 
-#include <c10/core/Event.h>
-
 #include <atomic>
 #include <chrono>
 #include <deque>
@@ -14,17 +12,13 @@
 #include <optional>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "cuda_event.h"
 #include "dist_call.h"
 
 namespace gallop::dist {
 
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
-
-// The calling thread's current stream on a GPU.
-inline c10::Stream streamOf(c10::Device device) {
-  return c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(device);
-}
 
 // A call that has begun and not ended.
 struct Pending {
@@ -59,7 +53,7 @@ class Backlog : public std::enable_shared_from_this<Backlog> {
     Pending pending;
     c10::Device device;
     WorkPtr work;
-    std::shared_ptr<c10::Event> event;
+    EventPtr event;
   };
 
   std::optional<Entry> entryAfter(int64_t count) const;

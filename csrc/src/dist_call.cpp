@@ -78,7 +78,8 @@ bool Call::sameTensor(const Call& other) const {
 }
 
 bool Call::matches(const Call& other) const {
-  return kind == other.kind && op == other.op && root == other.root && sameTensor(other);
+  return kind == other.kind && op == other.op && root == other.root &&
+         journaled == other.journaled && sameTensor(other);
 }
 
 std::string Call::describe() const {
@@ -93,7 +94,7 @@ std::string Call::describe() const {
   if (rooted()) add("root " + std::to_string(root));
   if (kind == Kind::kSend) add("to " + std::to_string(root));
   if (kind == Kind::kRecv) add("from " + std::to_string(root));
-  return text + ")";
+  return text + (journaled ? ") in an update" : ")");
 }
 
 Mismatch::Mismatch(int64_t rank_a, const Call& a, int64_t rank_b, const Call& b)

@@ -41,9 +41,10 @@ struct Call {
   c10::ScalarType dtype = c10::ScalarType::Byte;
   c10::DeviceType device = c10::DeviceType::CPU;
   int32_t root = 0;  // The peer, for kSend and kRecv.
-  int16_t sparse = 0;
+  int8_t sparse = 0;
+  int8_t journaled = 0;  // It was queued without being compared.
   int16_t dims = 0;
-  uint32_t journal = 0;  // See Journal.
+  uint32_t journal = 0;  // The digest of the sender's Journal.
   int64_t numel = 0;
   int64_t shape[kMaxDims] = {};
 
@@ -62,7 +63,6 @@ struct Call {
 static_assert(sizeof(Call) == 128 && std::has_unique_object_representations_v<Call>);
 
 struct Mismatch : std::runtime_error {
-  using std::runtime_error::runtime_error;
   Mismatch(int64_t rank_a, const Call& a, int64_t rank_b, const Call& b);
 };
 

@@ -83,6 +83,12 @@ bool Communicator::journals(const Request& request) const {
   return request.in_update && checks_ && onNccl(request.call) && !journal_.full();
 }
 
+Call Communicator::asMade(const Request& request) const {
+  Call call = request.call;
+  call.journaled = journals(request);
+  return call;
+}
+
 // Sends a header with the next round on shared memory.
 void Communicator::announce(const Call& call) {
   ++headers_;
@@ -112,7 +118,7 @@ void Communicator::compare(const Request& request) {
 void Communicator::settle(const Request& request, WorkPtr work, WorkPtr* on_stream) {
   if (const Call& call = request.call; onNccl(call)) {
     const int64_t number = call.isTransfer() ? 0 : started_.load();
-    work = backlog_->add(call, number, wire(request), std::move(work));
+    work = backlog_->add(asMade(request), number, wire(request), std::move(work));
   }
   if (on_stream != nullptr) {
     *on_stream = std::move(work);

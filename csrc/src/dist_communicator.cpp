@@ -36,7 +36,7 @@ class Work : public c10d::Work {
   // What an operation queued on one stream may be waited for on another.
   bool wait(std::chrono::milliseconds timeout) override {
     c10d::Work::wait(timeout);
-    if (queued_) queued_->block(streamOf(queued_->device()));
+    if (queued_) blockOn(*queued_, streamOf(queued_->device()));
     return true;
   }
 
@@ -47,7 +47,7 @@ class Work : public c10d::Work {
     try {
       made = operation();
       if (request.call.device == c10::kCUDA) {
-        queued_.emplace(c10::kCUDA).record(streamOf(request.tensors[0].device()));
+        queued_ = recordEvent(streamOf(request.tensors[0].device()));
       }
     } catch (...) {
       future_->setError(std::current_exception());
@@ -60,7 +60,7 @@ class Work : public c10d::Work {
   }
 
  private:
-  std::optional<c10::Event> queued_;
+  EventPtr queued_;
   const c10::intrusive_ptr<c10::ivalue::Future> future_ =
       c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
 };
@@ -223,8 +223,12 @@ void Communicator::serve() {
 }
 
 Tensors Communicator::execute(const Request& request, WorkPtr* on_stream) {
-  if (onNccl(request.call)) pollNccl();
-  const Activity activity(*this, request.call);
+  c10::OptionalDeviceGuard guard;  // See cuda_event.h.
+  if (onNccl(request.call)) {
+    guard.reset_device(wire(request));
+    pollNccl();
+  }
+  const Activity activity(*this, asMade(request));
   return activity.step([&] {
     if (request.call.isTransfer()) return dispatch(request, on_stream);
     ++started_;
@@ -235,7 +239,8 @@ Tensors Communicator::execute(const Request& request, WorkPtr* on_stream) {
     } catch (const JournalsDiffer&) {
       journal_.explain(request.call, *gloo_, names_);
     }
-    journals(request) ? journal_.add(request.call) : journal_.clear();
+    const std::lock_guard lock(mutex_);
+    activity.pending.call.journaled ? journal_.add(activity.pending.call) : journal_.clear();
     ++finished_;
     return made;
   });
@@ -319,8 +324,25 @@ Status Communicator::status() const {
   status.peer = shown->call.isTransfer() ? shown->call.root : -1;
   status.seconds = std::chrono::duration<double>(Clock::now() - shown->since).count();
   status.number = shown->number;
-  status.alike = !shown->call.isTransfer() && !shown->call.uneven();
   return status;
+}
+
+std::vector<std::pair<int64_t, std::string>> Communicator::uncompared() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::pair<int64_t, std::string>> calls;
+  const std::span<const Call> journaled = journal_.latest();
+  for (const Call& call : journaled) {
+    calls.emplace_back(finished_ - std::ssize(journaled) + std::ssize(calls) + 1, call.describe());
+  }
+  for (const Activity* activity : activities_) {
+    Call call = activity->pending.call;
+    if (call.uneven()) {  // Shown without the shape, which may differ.
+      call.dims = 1;
+      call.shape[0] = -1;
+    }
+    if (!call.isTransfer()) calls.emplace_back(activity->pending.number, call.describe());
+  }
+  return calls;
 }
 
 void Communicator::depart(int64_t calls) {
@@ -369,7 +391,11 @@ void Communicator::close() {
   lock.unlock();
 
   const std::lock_guard transports(transports_mutex_);
-  backlog_->release();
+  try {
+    backlog_->release();
+  } catch (const c10::Error&) {
+    // The GPU has failed, and the rest must still be let go of.
+  }
   if (nccl_) {
     // Destroying the backend joins its watchdog, which may sleep for minutes after an error.
     const bool aborted = interrupted_;

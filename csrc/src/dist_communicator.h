@@ -32,7 +32,6 @@ struct Status {
   int64_t peer = -1;     // Its other rank, or -1 for a collective.
   double seconds = 0;
   int64_t number = 0;   // Its place among the collectives, from 1.
-  bool alike = false;   // All ranks' calls of that number must read as this one does.
   int64_t headers = 0;  // How often this rank has waited for the others' headers.
 };
 
@@ -80,6 +79,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   void pollNccl();
 
   Status status() const;
+  // The latest collectives that have begun but not been compared, each with its number.
+  std::vector<std::pair<int64_t, std::string>> uncompared() const;
   // A rank has gone after completing `calls` collectives, so no later one can complete.
   void depart(int64_t calls);
   // Fails every operation, present and future.
@@ -107,6 +108,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   c10d::Backend& backend(const Call& call) const;
   SharedMemory* memory(const Call& call) const;
   bool journals(const Request& request) const;
+  Call asMade(const Request& request) const;
   void announce(const Call& call);
   std::vector<Call> exchange(const Call& call);
   void compare(const Request& request);
@@ -140,7 +142,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   bool interrupted_ = false;
 
   const std::shared_ptr<Backlog> backlog_ = std::make_shared<Backlog>();
-  Journal journal_;  // For the thread that has the turn.
+  Journal journal_;  // The thread that has the turn reads it, and changes it under mutex_.
 
   std::atomic<Fault> fault_ = Fault::kNone;
   std::atomic<int64_t> started_ = 0;

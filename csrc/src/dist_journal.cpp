@@ -1,7 +1,6 @@
 #include "dist_journal.h"
 
 #include <algorithm>
-#include <span>
 
 #include "dist_request.h"
 
@@ -20,6 +19,10 @@ void Journal::clear() {
   digest_ = 0;
 }
 
+std::span<const Call> Journal::latest() const {
+  return std::span(calls_).last(std::min<size_t>(calls_.size(), 1024));
+}
+
 Call Journal::stamp(Call call) const {
   call.journal = digest_;
   return call;
@@ -29,8 +32,7 @@ void Journal::explain(const Call& next, c10d::Backend& gloo,
                       const std::vector<int64_t>& names) const {
   std::vector<Call> mine = calls_;
   mine.push_back(next);
-  const auto lengths = allGatherPlain(gloo, std::vector{mine.size()});
-  const size_t shortest = std::ranges::min(lengths);
+  const size_t shortest = std::ranges::min(allGatherPlain(gloo, std::vector{mine.size()}));
   mine.resize(shortest);
   const std::vector<Call> all = allGatherPlain(gloo, mine);
 
@@ -39,12 +41,7 @@ void Journal::explain(const Call& next, c10d::Backend& gloo,
     for (size_t r = 0; r < names.size(); ++r) calls[r] = all[r * shortest + i];
     verify(calls, names);
   }
-  // One rank has come to a call of its own, which looks like one that another queued.
-  const size_t ahead = std::ranges::max_element(lengths) - lengths.begin();
-  const size_t behind = std::ranges::min_element(lengths) - lengths.begin();
-  throw Mismatch(c10::str("rank ", names[ahead], " called ", calls[ahead].describe(),
-                          " as part of an update, but rank ", names[behind],
-                          " called it on its own"));
+  TORCH_CHECK(false, "the ranks' journals have different digests, but the same calls");
 }
 
 }  // namespace gallop::dist

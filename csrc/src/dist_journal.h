@@ -4,6 +4,7 @@
 // once a bucket. Instead the next header that ranks do compare carries a digest of these calls.
 #pragma once
 
+#include <span>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
@@ -17,6 +18,8 @@ class Journal {
   bool full() const { return calls_.size() >= kMostCalls; }
   void add(const Call& call);
   void clear();
+  // As many of the last calls as fit a message to the other ranks.
+  std::span<const Call> latest() const;
   // Returns `call` with the digest.
   Call stamp(Call call) const;
   // For when all ranks have found that their digests differ, in the headers of `next`. Exchanges

@@ -231,7 +231,8 @@ class Operator {
   c10::OperatorHandle handle_;
   c10::FunctionSchema schema_;
   Precondition precondition_ = precondition_of(schema_);
-  bool mutates_ = schema_.is_mutable();
+  // The schemas of the normalisations do not say that they write their running statistics.
+  bool mutates_ = schema_.is_mutable() || schema_.argumentIndexWithName("running_mean");
   bool random_ = handle_.hasTag(at::Tag::nondeterministic_seeded);
   bool wrapped_;
   std::vector<size_t> positions_;

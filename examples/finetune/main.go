@@ -176,7 +176,7 @@ func fit(ctx context.Context, acc *gallop.Accelerator, o options, model *GPT2, a
 		}
 	}
 	result.Ranks, result.TrainSeconds = acc.WorldSize(), time.Since(start).Seconds()
-	return result, nil
+	return result, acc.Synchronize(ctx) // on a GPU, the last reduction may yet fail
 }
 
 // complete appends the likeliest token, again and again.

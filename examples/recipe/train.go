@@ -112,10 +112,7 @@ func loop[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Job
 
 func finish[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Job[B], ckpt *gallop.Checkpoints, summary map[string]any) error {
 	// The weights are sound only if the last reductions have succeeded on every rank.
-	if err := acc.Group().Synchronize(ctx); err != nil {
-		return err
-	}
-	if err := acc.Barrier(ctx); err != nil {
+	if err := acc.Synchronize(ctx); err != nil {
 		return err
 	}
 	if ckpt != nil {

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"math"
 	"net"
 	"slices"
 	"sync"
@@ -233,9 +234,29 @@ func (h *Hub) report() {
 	for rank, s := range h.seats {
 		report[rank] = s.status
 	}
+	keepFirstDifference(report)
 	for _, asker := range h.askers {
 		send(asker, message{Report: report})
 	}
 	h.due.Stop()
 	h.askers, h.due = nil, nil
+}
+
+// keepFirstDifference keeps a report small, however many calls each member has listed.
+func keepFirstDifference(report []Status) {
+	seen, first := map[int]string{}, math.MaxInt
+	for _, s := range report {
+		for number, call := range s.Uncompared {
+			if other, ok := seen[number]; ok && other != call {
+				first = min(first, number)
+			}
+			seen[number] = call
+		}
+	}
+	for rank, s := range report {
+		report[rank].Uncompared = nil
+		if call, ok := s.Uncompared[first]; ok {
+			report[rank].Uncompared = map[int]string{first: call}
+		}
+	}
 }

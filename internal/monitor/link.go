@@ -17,7 +17,7 @@ type Handler struct {
 	Gone func(Status)
 	// Failed is called with the first failure that is reported, if another member reported it.
 	Failed func(Failure)
-	// Progress returns this member's Calls, Doing and Number.
+	// Progress returns this member's Calls, Doing and Uncompared.
 	Progress func() Status
 }
 

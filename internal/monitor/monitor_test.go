@@ -81,3 +81,15 @@ func TestStrangersAndDoublesTakeNoPlace(t *testing.T) {
 	dial(t, address, "session", 1)
 	first.hears(t, "formed 2 <nil>")
 }
+
+func TestAReportKeepsOnlyTheFirstCallsThatDiffer(t *testing.T) {
+	report := []Status{
+		{Uncompared: map[int]string{3: "a", 4: "b", 5: "c"}}, {}, {Uncompared: map[int]string{2: "z", 3: "a", 4: "x", 5: "y"}},
+	}
+	keepFirstDifference(report)
+	assert.Equal(t, []Status{{Uncompared: map[int]string{4: "b"}}, {}, {Uncompared: map[int]string{4: "x"}}}, report)
+
+	report = []Status{{Uncompared: map[int]string{3: "a", 4: "b"}}, {Uncompared: map[int]string{3: "a"}}}
+	keepFirstDifference(report)
+	assert.Equal(t, make([]Status, 2), report, "a member that is only behind")
+}

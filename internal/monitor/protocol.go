@@ -41,10 +41,11 @@ type Status struct {
 	State State
 	// Calls counts the collectives that a running member has begun, or one that left had completed.
 	Calls int
-	// Doing is the call that a running member is in, if any, and Number its place among the
-	// collectives. That is less than Calls if the member's GPU lags behind.
-	Doing  string
-	Number int
+	// Doing is the call that a running member is in, if any.
+	Doing string
+	// Uncompared holds, by their numbers, the collectives that a running member has begun without
+	// knowing that the others' match. A report keeps only the first in which any members differ.
+	Uncompared map[int]string `json:",omitempty"`
 }
 
 // Failure is one member's report that the group cannot go on.

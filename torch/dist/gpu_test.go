@@ -173,20 +173,27 @@ func TestSimulatedNCCLErrorReachesEveryRankAndCloseReturns(t *testing.T) {
 	}
 }
 
-func TestSimulatedSynchronizeCoversOpenSubgroups(t *testing.T) {
+func TestSimulatedSynchronizeCoversSubgroups(t *testing.T) {
 	device := gpu.NeedSimulated(t, 1)
 	ranks.Run(t, 1, func(t *testing.T) {
 		g := join(t, dist.Config{Backend: dist.NCCL, Device: device})
-		sub, err := g.Subgroup(t.Context(), []int{0})
-		require.NoError(t, err)
-		inner, err := sub.Subgroup(t.Context(), []int{0})
-		require.NoError(t, err)
-		sub.Close()
-		gpu.FailNCCL(0)
-		allReduceOnes(t, inner)
+		failingGrandchild := func() *dist.Group {
+			sub, err := g.Subgroup(t.Context(), []int{0})
+			require.NoError(t, err)
+			defer sub.Close()
+			inner, err := sub.Subgroup(t.Context(), []int{0})
+			require.NoError(t, err)
+			gpu.FailNCCL(0)
+			allReduceOnes(t, inner)
+			return inner
+		}
+		inner := failingGrandchild()
 		failsWith(t, g.Synchronize(t.Context()), dist.ErrRankLost, "NCCL")
 		inner.Close()
-		require.NoError(t, g.Synchronize(t.Context()))
+		require.NoError(t, g.Synchronize(t.Context()), "the program has heard of it, and chosen to go on")
+
+		failingGrandchild().Close()
+		failsWith(t, g.Synchronize(t.Context()), dist.ErrRankLost, "NCCL")
 	})
 }
 

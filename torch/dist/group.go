@@ -83,6 +83,7 @@ func (g *Group) Abort(cause error) {
 	if cause == nil {
 		cause = errors.New("aborted")
 	}
+	g.m.told.Store(true)
 	g.m.giveUp(cause)
 }
 
@@ -115,6 +116,7 @@ func init() {
 func (g *Group) guard(ctx context.Context, call string, f func() error) error {
 	defer runtime.KeepAlive(g)
 	if failure := g.m.failure.Load(); failure != nil {
+		g.m.told.Store(true)
 		return fmt.Errorf("dist: %s: %w", call, failure)
 	}
 	if ctx.Err() != nil {

@@ -16,10 +16,11 @@ import (
 )
 
 var (
-	groupStatus = native.NewFunc("dist.status")
-	groupDepart = native.NewFunc("dist.depart")
-	groupAbort  = native.NewFunc("dist.abort")
-	groupClose  = native.NewFunc("dist.close")
+	groupStatus     = native.NewFunc("dist.status")
+	groupUncompared = native.NewFunc("dist.uncompared")
+	groupDepart     = native.NewFunc("dist.depart")
+	groupAbort      = native.NewFunc("dist.abort")
+	groupClose      = native.NewFunc("dist.close")
 )
 
 // member is a group's state in this process. Native code runs the operations; this type learns of
@@ -43,8 +44,10 @@ type member struct {
 	failure  atomic.Pointer[failure]
 	alive    context.Context // ends when failure is set
 	end      context.CancelFunc
-	formed   chan struct{} // closed when roster is set
-	deserted chan struct{} // closed at the first departure
+	formed   chan struct{}         // closed when roster is set
+	deserted chan struct{}         // closed at the first departure
+	told     atomic.Bool           // the program knows of the failure
+	lost     atomic.Pointer[error] // why calls on NCCL were undone at the close, if it does not
 	watching sync.WaitGroup
 	closing  sync.Once
 
@@ -85,7 +88,6 @@ type status struct {
 	peer              int
 	waited            time.Duration
 	number            int
-	alike             bool
 }
 
 func (m *member) status() status {
@@ -95,8 +97,17 @@ func (m *member) status() status {
 	}
 	return status{
 		fault: v.Int(0), reason: v.String(1), started: v.Int(2), finished: v.Int(3), call: v.String(4), peer: v.Int(5),
-		waited: time.Duration(v.Float(6) * float64(time.Second)), number: v.Int(7), alike: v.Bool(8),
+		waited: time.Duration(v.Float(6) * float64(time.Second)), number: v.Int(7),
 	}
+}
+
+func (m *member) uncompared() map[int]string {
+	v, _ := groupUncompared.Try(m.object.Load()) // none while joining, or once closed
+	calls := map[int]string{}
+	for pair := range slices.Chunk(v, 2) {
+		calls[pair.Int(0)] = pair.String(1)
+	}
+	return calls
 }
 
 // wait runs f, failing the group if ctx ends meanwhile. An error that comes of the group's failure
@@ -110,6 +121,7 @@ func (m *member) wait(ctx context.Context, call string, f func() error) error {
 		return nil
 	}
 	if failure := m.explain(); failure != nil {
+		m.told.Store(true)
 		return fmt.Errorf("dist: %s: %w", call, failure)
 	}
 	return err
@@ -254,7 +266,7 @@ func (m *member) handler() monitor.Handler {
 		},
 		Progress: func() monitor.Status {
 			s := m.status()
-			return monitor.Status{Calls: s.started, Doing: s.call, Number: s.number}
+			return monitor.Status{Calls: s.started, Doing: s.call, Uncompared: m.uncompared()}
 		},
 	}
 }

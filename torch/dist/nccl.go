@@ -23,24 +23,35 @@ var (
 )
 
 // Synchronize waits until the GPU has finished the calls that this rank has made on the group and on
-// its open subgroups, and returns an error unless they all succeeded. It involves no other rank's
-// program, and returns at once where there is no NCCL.
+// its subgroups, and returns an error unless they all succeeded. Of a closed group it reports only a
+// failure that no call has returned. It involves no other rank's program, and returns at once where
+// there is no NCCL.
 //
 // A call on NCCL returns before it has run. If it then fails, the kernels behind it still run, on
 // incomplete data. So before keeping a result, call Synchronize on every rank and then
-// [Group.Barrier]. Saving a checkpoint does so.
+// [Group.Barrier]. Saving a checkpoint does so, as does the Accelerator's Synchronize.
 func (g *Group) Synchronize(ctx context.Context) error {
 	defer runtime.KeepAlive(g)
 	for _, m := range g.m.family() {
-		if !m.onNCCL {
-			continue
-		}
-		if ctx.Err() != nil {
-			return fmt.Errorf("dist: Synchronize: %w", contextError(ctx))
-		}
-		if err := m.drain(ctx); err != nil && (m == g.m || !m.closed()) {
+		if err := m.synchronize(ctx); err != nil {
 			return err
 		}
+	}
+	return nil
+}
+
+func (m *member) synchronize(ctx context.Context) error {
+	if !m.onNCCL {
+		return nil
+	}
+	if ctx.Err() != nil {
+		return fmt.Errorf("dist: Synchronize: %w", contextError(ctx))
+	}
+	if err := m.drain(ctx); !m.closed() {
+		return err
+	}
+	if lost := m.lost.Load(); lost != nil {
+		return *lost
 	}
 	return nil
 }
@@ -69,7 +80,7 @@ func (m *member) followNCCL() {
 
 // flush gives the calls that have returned, but not yet run on the GPU, some time to do so.
 func (m *member) flush() {
-	if !m.onNCCL || m.object.Load() == nil || m.failure.Load() != nil {
+	if !m.onNCCL || m.object.Load() == nil || m.told.Load() {
 		return
 	}
 	patience := m.config.closingPatience()
@@ -77,6 +88,7 @@ func (m *member) flush() {
 		fmt.Errorf("the group was closed, and %v later its GPU had still not finished", patience))
 	defer cancel()
 	if err := m.drain(ctx); err != nil {
+		m.lost.Store(&err)
 		m.config.Logger.Warn("dist: the last calls on NCCL did not complete, so their results are wrong", "error", err)
 	}
 }
@@ -160,6 +172,12 @@ func (m *member) findSharedGPU(ctx context.Context, gloo *native.Object) (string
 // errors. NCCL and PyTorch take these settings only from the environment.
 func setNCCLVariables(job Job) error {
 	const errorHandling = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+	// torchrun sets it to 1, which ends the process, for each rank whose user has not set it.
+	if job.underTorchrun && os.Getenv(errorHandling) == "1" {
+		if err := os.Unsetenv(errorHandling); err != nil {
+			return err
+		}
+	}
 	defaults := map[string]string{
 		// Abort the communicator on an error, but do not end the process.
 		errorHandling: "2",
@@ -171,10 +189,12 @@ func setNCCLVariables(job Job) error {
 	if job.WorldSize == 1 || job.oneHost() {
 		defaults["NCCL_SOCKET_IFNAME"] = "lo" // NCCL prefers any other
 	}
-	// torchrun sets it to 1, which ends the process, for each rank whose user has not set it.
-	fromTorchrun := job.underTorchrun && os.Getenv(errorHandling) == "1"
+	// Nor end it on an error in a kernel. A user who wants it ended needs this as it is.
+	if os.Getenv(errorHandling) == "" {
+		defaults["TORCH_NCCL_RETHROW_CUDA_ERRORS"] = "0"
+	}
 	for name, value := range defaults {
-		if os.Getenv(name) != "" && (name != errorHandling || !fromTorchrun) {
+		if os.Getenv(name) != "" {
 			continue
 		}
 		if err := os.Setenv(name, value); err != nil {

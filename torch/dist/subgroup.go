@@ -69,15 +69,15 @@ func (g *Group) subgroup(ctx context.Context, ranks []int) (*Group, error) {
 	return sub, nil
 }
 
-// adopt makes sub one of the member's family, and forgets those that have ended.
+// adopt makes sub one of the member's family, and forgets those that no longer matter.
 func (m *member) adopt(sub *member) {
-	ended := func(old *member) bool { return old.closed() && len(old.family()) == 1 }
+	over := func(old *member) bool { return old.settled() && len(old.family()) == 1 }
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.subgroups = append(slices.DeleteFunc(m.subgroups, ended), sub)
+	m.subgroups = append(slices.DeleteFunc(m.subgroups, over), sub)
 }
 
-// family returns the member, and then its open subgroups at any depth.
+// family returns the member, and then its subgroups at any depth that are not settled.
 func (m *member) family() []*member {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -85,8 +85,11 @@ func (m *member) family() []*member {
 	for _, sub := range m.subgroups {
 		descendants = append(descendants, sub.family()...)
 	}
-	return append([]*member{m}, slices.DeleteFunc(descendants, (*member).closed)...)
+	return append([]*member{m}, slices.DeleteFunc(descendants, (*member).settled)...)
 }
+
+// settled reports whether the group is closed, with nothing left to report.
+func (m *member) settled() bool { return m.closed() && m.lost.Load() == nil }
 
 func (g *Group) agreeOn(ctx context.Context, ranks []int) error {
 	all, err := AllGatherValues(ctx, g, ranks)

@@ -77,6 +77,9 @@ func (m *member) diagnose(s status) (why string, blame int) {
 		}
 		return "some rank has not made this call; with checks on, it would be named", nobody
 	}
+	if calls := m.differentCalls(report); calls != "" {
+		m.fail(mismatch(calls))
+	}
 
 	var silent, behind []int
 	var notes []string
@@ -85,8 +88,6 @@ func (m *member) diagnose(s status) (why string, blame int) {
 		case r.Rank == m.rank || s.peer != nobody && r.Rank != s.peer && len(report) > 1:
 		case r.State == monitor.Silent:
 			silent = append(silent, rank)
-		case s.alike && r.Number == s.number && r.Doing != s.call:
-			m.fail(mismatch(fmt.Sprintf("rank %d called %s but rank %d called %s", m.job.Rank, s.call, rank, r.Doing)))
 		case r.State == monitor.Running && (s.peer != nobody || r.Calls < s.number):
 			behind = append(behind, rank)
 			fallthrough
@@ -107,4 +108,19 @@ func (m *member) diagnose(s status) (why string, blame int) {
 		return "every rank has made the call, but the data is not getting through; check the network", nobody
 	}
 	return strings.Join(notes, "; "), blame
+}
+
+// differentCalls names two ranks whose calls of one number differ, if the report has any.
+func (m *member) differentCalls(report []monitor.Status) string {
+	firstRank, firstCall := nobody, ""
+	for _, r := range report {
+		for _, call := range r.Uncompared { // there is at most one
+			if firstRank == nobody {
+				firstRank, firstCall = m.ranks[r.Rank], call
+			} else if call != firstCall {
+				return fmt.Sprintf("rank %d called %s but rank %d called %s", firstRank, firstCall, m.ranks[r.Rank], call)
+			}
+		}
+	}
+	return ""
 }

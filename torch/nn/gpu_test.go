@@ -88,3 +88,32 @@ func (c comparison) runOnGPU(t *testing.T) {
 		same(py.Dict("results"), got)
 	}
 }
+
+// With dropout, the layers run one at a time. A rate too small to drop anything shows that they add up.
+func TestGPURecurrentDropout(t *testing.T) {
+	device := gpu.Need(t, 1)
+	x := torch.Randn([]int{5, 3, 4}).To(device).SetRequiresGrad(true)
+	build := func(dropout float64) *nn.LSTM {
+		torch.ManualSeed(1)
+		m := nn.NewLSTM(4, 4, nn.WithLayers(3), nn.WithBidirectional(true), nn.WithProjection(2), nn.WithDropout(dropout))
+		nn.To(m, device)
+		return m
+	}
+	for _, lengths := range []nn.Option{{}, nn.WithLengths([]int{2, 5, 4})} {
+		want := list(build(0).Forward(x, nil, nil, lengths))
+		for i, got := range list(build(1e-12).Forward(x, nil, nil, lengths)) {
+			oracle.Close(t, want[i], got, 1e-3)
+		}
+	}
+
+	gradient := func(twice func(block func(*torch.Tensor) *torch.Tensor) *torch.Tensor) *torch.Tensor {
+		m := build(0.5)
+		y := twice(func(x *torch.Tensor) *torch.Tensor { return list(m.Forward(x, nil, nil))[0] })
+		return torch.Grad(list(y.Sum()), list(x))[0]
+	}
+	plain := gradient(func(block func(*torch.Tensor) *torch.Tensor) *torch.Tensor { return block(block(x)) })
+	recomputed := gradient(func(block func(*torch.Tensor) *torch.Tensor) *torch.Tensor {
+		return torch.Checkpoint(block, torch.Checkpoint(block, x))
+	})
+	oracle.Close(t, plain, recomputed, 1e-7)
+}

@@ -148,7 +148,9 @@ func (r *recurrence) run(s *settings, named []torch.NamedTensor, training bool, 
 		}
 		var results []*torch.Tensor
 		if lengths == nil {
-			results = tensorsOf(r.padded.Call(x, stateArgument(states), weights, r.bias, r.layers, r.dropout, training, r.directions == 2, r.batchFirst))
+			results = r.runLayers(x, states, weights, training, func(x *torch.Tensor, state any, weights []*torch.Tensor, layers int, dropout float64) native.Values {
+				return r.padded.Call(x, state, weights, r.bias, layers, dropout, training, r.directions == 2, r.batchFirst)
+			})
 		} else {
 			length := shape[1-batchDim]
 			if len(lengths) != shape[batchDim] || slices.Min(lengths) < 1 || slices.Max(lengths) > length {
@@ -203,12 +205,46 @@ func (r *recurrence) runPacked(x *torch.Tensor, states, weights []*torch.Tensor,
 	for i, state := range states {
 		states[i] = state.IndexSelect(1, order)
 	}
-	results := tensorsOf(r.packed.Call(packed[0], packed[1], stateArgument(states), weights, r.bias, r.layers, r.dropout, training, r.directions == 2))
+	results := r.runLayers(packed[0], states, weights, training, func(x *torch.Tensor, state any, weights []*torch.Tensor, layers int, dropout float64) native.Values {
+		return r.packed.Call(x, packed[1], state, weights, r.bias, layers, dropout, training, r.directions == 2)
+	})
 	restore := order.ArgSort()
 	for i := range states {
 		results[1+i] = results[1+i].IndexSelect(1, restore)
 	}
 	results[0] = tensorsOf(opUnpack.Call(results[0], packed[1], r.batchFirst, 0.0, x.Size(1-batchDim)))[0].IndexSelect(batchDim, restore)
+	return results
+}
+
+// kernel runs some layers, with dropout between them, and returns the output and then the states.
+type kernel func(x *torch.Tensor, state any, weights []*torch.Tensor, layers int, dropout float64) native.Values
+
+// runLayers keeps dropout away from cuDNN, whose masks come from a state of its own. No generator
+// holds that, so neither a resumed run nor [torch.Checkpoint] could repeat them.
+func (r *recurrence) runLayers(x *torch.Tensor, states, weights []*torch.Tensor, training bool, run kernel) []*torch.Tensor {
+	if !training || r.dropout == 0 || x.Device().Type() != "cuda" {
+		return tensorsOf(run(x, stateArgument(states), weights, r.layers, r.dropout))
+	}
+	lastStates := make([][]*torch.Tensor, len(states))
+	weightsOf := slices.Collect(slices.Chunk(weights, len(weights)/r.layers))
+	for layer := range r.layers {
+		if layer > 0 {
+			x = NewDropout(r.dropout).Forward(x)
+		}
+		firstStates := make([]*torch.Tensor, len(states))
+		for i, state := range states {
+			firstStates[i] = state.Narrow(0, layer*r.directions, r.directions)
+		}
+		results := tensorsOf(run(x, stateArgument(firstStates), weightsOf[layer], 1, 0))
+		x = results[0]
+		for i := range states {
+			lastStates[i] = append(lastStates[i], results[1+i])
+		}
+	}
+	results := []*torch.Tensor{x}
+	for _, parts := range lastStates {
+		results = append(results, torch.Cat(parts, 0))
+	}
 	return results
 }
 

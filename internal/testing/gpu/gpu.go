@@ -62,6 +62,14 @@ func RequireNoHostWait(t *testing.T, f func()) {
 	require.Zero(t, count, "the host waited for the GPU, last in %s", last)
 }
 
+// Started returns the GPUs on which real CUDA would have made a context for this process by now.
+func Started() (devices []torch.Device) {
+	for _, index := range torch.Call("simulator::started_devices")[0].([]any) {
+		devices = append(devices, torch.CUDA(index.(int)))
+	}
+	return devices
+}
+
 // HoldStreams keeps every stream, until the test ends, from running work that nothing waits for.
 func HoldStreams(t *testing.T) {
 	exchange(t, "simulator::exchange_latency", int(time.Hour.Milliseconds()))

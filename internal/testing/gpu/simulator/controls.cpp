@@ -12,6 +12,7 @@ TORCH_LIBRARY(simulator, m) {
     const HostWaits waits = hostWaits();
     return std::tuple(waits.count, waits.last);
   });
+  m.def("started_devices() -> int[]", [] { return startedDevices(); });
   m.def("exchange_latency(int milliseconds) -> int", [](int64_t milliseconds) -> int64_t {
     return exchangeLatency(std::chrono::milliseconds(milliseconds)).count();
   });

@@ -18,6 +18,8 @@ struct Event {
 
 const Event& eventAt(void* address) { return *static_cast<Event*>(address); }
 
+// CUDA's functions on events end by selecting the thread's current GPU anew, which starts CUDA
+// there.
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return c10::kCUDA; }
   c10::DeviceIndex deviceCount() const noexcept override { return simulator::deviceCount(); }
@@ -56,6 +58,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex,
               c10::EventFlag flag) const override {
+    startCurrentDevice();
     decltype(Event::time) time;
     if (flag != c10::EventFlag{}) {
       time = std::make_shared<std::chrono::steady_clock::time_point>();
@@ -64,9 +67,11 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     destroyEvent(std::exchange(*event, new Event{markOf(stream), time}), 0);
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
+    if (event != nullptr) startCurrentDevice();
     delete static_cast<Event*>(event);
   }
   void block(void* event, const c10::Stream& stream) const override {
+    startCurrentDevice();
     if (event != nullptr) simulator::block(stream, eventAt(event).mark);
   }
   bool queryEvent(void* event) const override {

@@ -39,6 +39,7 @@ using BlockPtr = std::shared_ptr<Block>;
 class DeviceAllocator final : public c10::DeviceAllocator {
  public:
   c10::DataPtr allocate(size_t size) override {
+    startCurrentDevice();
     const c10::Stream stream = currentStream(c10::kCUDA);
     take(stream.device_index(), static_cast<int64_t>(size));
     auto* block = new BlockPtr(std::make_shared<Block>(size, stream));

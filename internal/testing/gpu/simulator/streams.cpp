@@ -8,6 +8,7 @@
 #include <deque>
 #include <mutex>
 #include <numeric>
+#include <set>
 #include <sstream>
 #include <thread>
 #include <unordered_map>
@@ -62,6 +63,7 @@ struct Machine {
   HostWaits waits;
   std::string fault;
   int pooled = 0;
+  std::set<c10::DeviceIndex> started;
 };
 
 // Never destroyed, since its threads run for as long as the process does.
@@ -134,6 +136,16 @@ c10::Stream streamFromPool(c10::Device device) {
   const c10::Device indexed(c10::kCUDA, indexOf(device));
   const std::lock_guard lock(machine.mutex);
   return c10::Stream(c10::Stream::UNSAFE, indexed, 1 + machine.pooled++ % kPoolSize);
+}
+
+void startCurrentDevice() {
+  const std::lock_guard lock(machine.mutex);
+  machine.started.insert(currentDevice());
+}
+
+std::vector<int64_t> startedDevices() {
+  const std::lock_guard lock(machine.mutex);
+  return {machine.started.begin(), machine.started.end()};
 }
 
 Mark markOf(c10::Stream stream) {

@@ -10,6 +10,7 @@
 #include <chrono>
 #include <functional>
 #include <string>
+#include <vector>
 
 namespace simulator {
 
@@ -23,6 +24,10 @@ int physicalIndex(c10::DeviceIndex device);
 c10::DeviceIndex& currentDevice();
 c10::Stream& currentStream(c10::Device device);
 c10::Stream streamFromPool(c10::Device device);
+
+// Notes that real CUDA would now have a context on the thread's current GPU.
+void startCurrentDevice();
+std::vector<int64_t> startedDevices();
 
 // The end of the work that a stream had been given at some moment.
 struct Mark {
