@@ -67,12 +67,13 @@ func TestSimulatedOperatorThatRunsOutOfMemoryIsTriedAgain(t *testing.T) {
 	defer debug.SetGCPercent(debug.SetGCPercent(-1))
 	const size = 64 << 10
 	block := func(x *torch.Tensor) *torch.Tensor { return aten.Dropout(x.Sin().Mul(x), 0.5, true).Exp() }
-	train := func() (grad *torch.Tensor) {
+	train := func() (outputAndGradient *torch.Tensor) {
 		return torch.Tidy(func() *torch.Tensor {
 			torch.ManualSeed(1)
 			x := torch.Rand([]int{size / 4}, device).SetRequiresGrad(true)
-			torch.Checkpoint(block, x).Sum().Backward()
-			return x.Grad().To(torch.CPU)
+			y := torch.Checkpoint(block, x)
+			y.Sum().Backward()
+			return torch.Stack([]*torch.Tensor{y.Detach(), x.Grad()}, 0).To(torch.CPU)
 		})
 	}
 	want := train()
