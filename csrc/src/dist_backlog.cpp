@@ -79,8 +79,8 @@ void Backlog::prune(c10d::Backend& backend) {
 }
 
 void Backlog::dropUpTo(int64_t count) {
-  std::vector<std::shared_ptr<Entry>>
-      dropped;  // These two are destroyed after the lock is released.
+  // These two are destroyed after the lock is released.
+  std::vector<std::shared_ptr<Entry>> dropped;
   WorkPtr newest;
   const std::lock_guard lock(mutex_);
   if (frozen_ || count <= finished_) return;

@@ -50,6 +50,7 @@ type member struct {
 	lost     atomic.Pointer[error] // why calls on NCCL were undone at the close, if it does not
 	watching sync.WaitGroup
 	closing  sync.Once
+	closed   atomic.Bool
 
 	mu         sync.Mutex
 	roster     []monitor.Member
@@ -286,14 +287,10 @@ func (m *member) gone(d monitor.Status) {
 	_, _ = groupDepart.Try(m.object.Load(), d.Calls) // joining sees m.deserted instead
 }
 
-func (m *member) closed() bool {
-	f := m.failure.Load()
-	return f != nil && errors.Is(f, ErrClosed)
-}
-
 func (m *member) close() {
 	m.closing.Do(func() {
 		m.flush()
+		m.closed.Store(true)
 		m.mu.Lock()
 		m.failure.Store(&failure{ErrClosed, ErrClosed.Error(), nobody})
 		m.end()

@@ -47,7 +47,7 @@ func (m *member) synchronize(ctx context.Context) error {
 	if ctx.Err() != nil {
 		return fmt.Errorf("dist: Synchronize: %w", contextError(ctx))
 	}
-	if err := m.drain(ctx); !m.closed() {
+	if err := m.drain(ctx); !m.closed.Load() {
 		return err
 	}
 	if lost := m.lost.Load(); lost != nil {

@@ -89,7 +89,7 @@ func (m *member) family() []*member {
 }
 
 // settled reports whether the group is closed, with nothing left to report.
-func (m *member) settled() bool { return m.closed() && m.lost.Load() == nil }
+func (m *member) settled() bool { return m.closed.Load() && m.lost.Load() == nil }
 
 func (g *Group) agreeOn(ctx context.Context, ranks []int) error {
 	all, err := AllGatherValues(ctx, g, ranks)
