@@ -24,7 +24,7 @@ type ScalerConfig struct {
 	GrowthInterval int     // the updates without an overflow after which the scale grows: 2000
 	MinScale       float64 // a scale below this has collapsed: 2⁻¹⁴
 
-	// ReduceOverflow is for ranks that each hold only a share of the gradients. It must replace flag,
+	// ReduceOverflow is for ranks that each hold only a shard of the gradients. It must replace flag,
 	// a float32 that is 1 after an overflow and else 0, with its sum or maximum over the ranks. It is
 	// called once for each optimizer and update, also on a rank that has no gradients.
 	ReduceOverflow func(ctx context.Context, flag *torch.Tensor) error
@@ -62,17 +62,18 @@ type GradScaler struct {
 	enabled bool
 	onHost  bool // whether reading a tensor costs no wait
 
-	scale  *torch.Tensor // float32
-	streak *torch.Tensor // int32: updates since the scale last changed
-	// lowest is what the scale would be if every update since it was last read had overflowed.
-	lowest  float32
-	reading *reading // of the scale, on its way from a GPU
-	scaled  bool     // whether Scale was ever called
-	turns   []*turn
+	scale         *torch.Tensor // float32
+	growthTracker *torch.Tensor // int32: updates since the scale last changed
+	// lowest is what the scale would be if every update since it was last read had overflowed. While
+	// that is above the minimum, Update need not wait for the device to know that all is well.
+	lowest   float32
+	readback *readback         // of the scale, on its way from a GPU
+	scaled   bool              // whether Scale was ever called
+	unscaled []*optimizerState // of the present update
 }
 
-// turn is one optimizer's part in the present update, from when its gradients are unscaled.
-type turn struct {
+// optimizerState is one optimizer's part in the present update, from when its gradients are unscaled.
+type optimizerState struct {
 	optimizer optim.Optimizer
 	overflow  *torch.Tensor
 	stepped   bool
@@ -97,15 +98,17 @@ func NewGradScaler(device torch.Device, precision Precision, config ScalerConfig
 	return s, nil
 }
 
-func (s *GradScaler) reset(scale float64, streak int) error {
+func (s *GradScaler) reset(scale float64, tracker int) error {
 	return torch.Try(func() {
 		torch.Scope(func() {
-			newScale, newStreak := torch.Full(nil, scale, torch.Float32, s.device), torch.Full(nil, streak, torch.Int32, s.device)
+			newScale, newTracker := torch.Full(nil, scale, torch.Float32, s.device), torch.Full(nil, tracker, torch.Int32, s.device)
 			s.scale.Free()
-			s.streak.Free()
-			s.scale, s.streak, s.lowest = newScale.Keep(), newStreak.Keep(), float32(scale)
-			s.reading.free()
-			s.reading = nil
+			s.growthTracker.Free()
+			s.scale = newScale.Keep()
+			s.growthTracker = newTracker.Keep()
+			s.lowest = float32(scale)
+			s.readback.free()
+			s.readback = nil
 		})
 	})
 }
@@ -144,12 +147,12 @@ func (s *GradScaler) Unscale(ctx context.Context, opt optim.Optimizer) error {
 	if !s.enabled {
 		return nil
 	}
-	t, err := s.turnOf(opt)
+	state, err := s.stateOf(opt)
 	switch {
 	case err != nil:
-	case t == nil:
+	case state == nil:
 		_, err = s.begin(ctx, opt)
-	case t.stepped:
+	case state.stepped:
 		err = errors.New("this optimizer has stepped already: call Update first")
 	default:
 		err = errors.New("they are unscaled already: do it once for each Update")
@@ -160,20 +163,20 @@ func (s *GradScaler) Unscale(ctx context.Context, opt optim.Optimizer) error {
 	return nil
 }
 
-func (s *GradScaler) turnOf(opt optim.Optimizer) (*turn, error) {
+func (s *GradScaler) stateOf(opt optim.Optimizer) (*optimizerState, error) {
 	if opt == nil || !reflect.ValueOf(opt).Comparable() {
 		return nil, fmt.Errorf("an optimizer of type %T cannot be told from others: pass a pointer to one", opt)
 	}
-	for _, t := range s.turns {
-		if t.optimizer == opt {
-			return t, nil
+	for _, state := range s.unscaled {
+		if state.optimizer == opt {
+			return state, nil
 		}
 	}
 	return nil, nil
 }
 
-func (s *GradScaler) begin(ctx context.Context, opt optim.Optimizer) (*turn, error) {
-	t := &turn{optimizer: opt}
+func (s *GradScaler) begin(ctx context.Context, opt optim.Optimizer) (*optimizerState, error) {
+	state := &optimizerState{optimizer: opt}
 	err := torch.Try(func() {
 		var params []*torch.Tensor
 		for _, p := range optim.Parameters(opt) {
@@ -182,19 +185,19 @@ func (s *GradScaler) begin(ctx context.Context, opt optim.Optimizer) (*turn, err
 			}
 			params = append(params, p.Tensor)
 		}
-		t.overflow = (*torch.Tensor)(unscale.Call(params, s.scale).Tensor(0)).Keep()
+		state.overflow = (*torch.Tensor)(unscale.Call(params, s.scale).Tensor(0)).Keep()
 	})
 	if err != nil {
 		return nil, err
 	}
-	s.turns = append(s.turns, t)
+	s.unscaled = append(s.unscaled, state)
 	if s.config.ReduceOverflow != nil {
-		if err := s.config.ReduceOverflow(ctx, t.overflow); err != nil {
-			t.overflow.FillScalarInPlace(1) // another rank's gradients may have overflowed
+		if err := s.config.ReduceOverflow(ctx, state.overflow); err != nil {
+			state.overflow.FillScalarInPlace(1) // another rank's gradients may have overflowed
 			return nil, fmt.Errorf("sharing the overflow flag: %w", err)
 		}
 	}
-	return t, nil
+	return state, nil
 }
 
 // Step steps opt, unless its gradients overflowed. With a fused optimizer the device decides that,
@@ -214,26 +217,28 @@ func (s *GradScaler) step(ctx context.Context, opt optim.Optimizer) (outcome Out
 	if !s.enabled {
 		return outcome, torch.Try(opt.Step)
 	}
-	t, err := s.turnOf(opt)
-	if err == nil && t == nil {
-		t, err = s.begin(ctx, opt)
+	state, err := s.stateOf(opt)
+	if err == nil && state == nil {
+		state, err = s.begin(ctx, opt)
 	}
 	if err != nil {
 		return outcome, err
 	}
-	if t.stepped {
+	if state.stepped {
 		return outcome, errors.New("it has stepped already: call Update after each step")
 	}
 	// Not an interface: a type that embeds Standard would have StepUnless, and lose its own Step.
 	standard, lazy := opt.(*optim.Standard)
 	err = torch.Try(func() {
 		if lazy && !s.onHost {
-			standard.StepUnless(t.overflow)
-			outcome.overflow = t.overflow.Detach().Keep()
-		} else if outcome.skipped = t.overflow.Item() != 0; !outcome.skipped {
+			standard.StepUnless(state.overflow)
+			outcome.overflow = state.overflow.Detach().Keep()
+		} else if state.overflow.Item() != 0 {
+			outcome.skipped = true
+		} else {
 			opt.Step()
 		}
-		t.stepped = true
+		state.stepped = true
 	})
 	return outcome, err
 }
@@ -259,17 +264,17 @@ func (o Outcome) Applied() bool {
 // a GPU only when that has become possible, as far as the copies of the scale that have reached the
 // host can tell.
 func (s *GradScaler) Update() error {
-	if len(s.turns) == 0 {
+	if len(s.unscaled) == 0 {
 		return nil
 	}
-	defer s.endTurns()
+	defer s.endUpdate()
 	err := torch.Try(func() {
 		torch.Scope(func() {
-			overflow := s.turns[0].overflow
-			for _, t := range s.turns[1:] {
-				overflow = overflow.Add(t.overflow)
+			overflow := s.unscaled[0].overflow
+			for _, state := range s.unscaled[1:] {
+				overflow = overflow.Add(state.overflow)
 			}
-			updateScale.Call(s.scale, s.streak, overflow, s.config.GrowthFactor, s.config.BackoffFactor, s.config.GrowthInterval)
+			updateScale.Call(s.scale, s.growthTracker, overflow, s.config.GrowthFactor, s.config.BackoffFactor, s.config.GrowthInterval)
 		})
 		s.lowest = s.backedOff(s.lowest)
 		if s.device.Type() == "cuda" {
@@ -295,24 +300,24 @@ func (s *GradScaler) backedOff(scale float32) float32 {
 
 // followScale raises lowest from a copy of the scale that has arrived, and starts the next copy.
 func (s *GradScaler) followScale() {
-	if s.reading != nil {
-		s.reading.updates++
-		scale, arrived := s.reading.value()
+	if s.readback != nil {
+		s.readback.updates++
+		scale, arrived := s.readback.value()
 		if !arrived {
 			return
 		}
-		for range s.reading.updates {
+		for range s.readback.updates {
 			scale = s.backedOff(scale)
 		}
 		s.lowest = max(s.lowest, scale)
-		s.reading.free()
+		s.readback.free()
 	}
-	s.reading = startReading(s.scale)
+	s.readback = startReadback(s.scale)
 }
 
-func (s *GradScaler) endTurns() {
-	for _, t := range s.turns {
-		t.overflow.Free()
+func (s *GradScaler) endUpdate() {
+	for _, state := range s.unscaled {
+		state.overflow.Free()
 	}
-	s.turns = nil
+	s.unscaled = nil
 }

@@ -15,7 +15,7 @@ type savedScaler struct {
 	GrowthFactor   float64 `json:"growth_factor"`
 	BackoffFactor  float64 `json:"backoff_factor"`
 	GrowthInterval int     `json:"growth_interval"`
-	Streak         int     `json:"_growth_tracker"`
+	GrowthTracker  int     `json:"_growth_tracker"`
 }
 
 // State returns the scale, its progress towards growing, and the factors. It is empty if s is not
@@ -24,11 +24,11 @@ func (s *GradScaler) State() (torch.State, error) {
 	if !s.enabled {
 		return torch.State{}, nil
 	}
-	if len(s.turns) > 0 {
+	if len(s.unscaled) > 0 {
 		return torch.State{}, errors.New("saving the gradient scaler: an update is under way: call Update first")
 	}
 	saved := savedScaler{GrowthFactor: s.config.GrowthFactor, BackoffFactor: s.config.BackoffFactor, GrowthInterval: s.config.GrowthInterval}
-	if err := torch.Try(func() { saved.Scale, saved.Streak = s.scale.Item(), int(s.streak.Item()) }); err != nil {
+	if err := torch.Try(func() { saved.Scale, saved.GrowthTracker = s.scale.Item(), int(s.growthTracker.Item()) }); err != nil {
 		return torch.State{}, fmt.Errorf("saving the gradient scaler: %w", err)
 	}
 	values, err := json.Marshal(saved)
@@ -66,13 +66,13 @@ func (s *GradScaler) load(state torch.State) error {
 	if err := config.check(); err != nil {
 		return err
 	}
-	if saved.Streak < 0 || saved.Streak >= saved.GrowthInterval {
-		return fmt.Errorf("it counts %d updates towards a growth interval of %d", saved.Streak, saved.GrowthInterval)
+	if saved.GrowthTracker < 0 || saved.GrowthTracker >= saved.GrowthInterval {
+		return fmt.Errorf("it counts %d updates towards a growth interval of %d", saved.GrowthTracker, saved.GrowthInterval)
 	}
-	if err := s.reset(saved.Scale, saved.Streak); err != nil {
+	if err := s.reset(saved.Scale, saved.GrowthTracker); err != nil {
 		return err
 	}
 	s.config = config
-	s.endTurns()
+	s.endUpdate()
 	return nil
 }

@@ -35,7 +35,8 @@ func (f Function) Apply(inputs ...*Tensor) []*Tensor {
 	if f.Forward == nil || f.Backward == nil {
 		native.Fail("Function.Apply: the function needs both Forward and Backward")
 	}
-	in, out := slotsOf(inputs), slots(nil)
+	in := presenceOf(inputs)
+	var out presence // set by the forward pass, for the backward pass
 	recording := IsGradEnabled()
 	needed := make([]bool, len(inputs))
 	for i, input := range inputs {
@@ -44,52 +45,53 @@ func (f Function) Apply(inputs ...*Tensor) []*Tensor {
 	forward := func(args native.Values) []any {
 		ctx := &FunctionContext{marks: args.Object(0), needed: needed}
 		defer ctx.endForward()
-		outputs := f.Forward(ctx, spread(in, tensorsAt(args, 1)))
-		out = slotsOf(outputs)
-		return []any{out.gather(outputs)}
+		outputs := f.Forward(ctx, expand(in, tensorsAt(args, 1)))
+		out = presenceOf(outputs)
+		return []any{out.compact(outputs)}
 	}
 	backward := func(args native.Values) []any {
 		ctx := &FunctionContext{saved: tensorsAt(args, 1)}
-		for _, need := range spread(in, args.Ints(2)) {
+		for _, need := range expand(in, args.Ints(2)) {
 			ctx.needed = append(ctx.needed, need != 0)
 		}
-		grads := f.Backward(ctx, spread(out, tensorsAt(args, 0)))
+		grads := f.Backward(ctx, expand(out, tensorsAt(args, 0)))
 		if len(grads) != len(in) {
 			native.Fail("Function.Backward returned %d gradients for %d inputs: return nil where there is none", len(grads), len(in))
 		}
-		return []any{in.gather(grads)}
+		return []any{in.compact(grads)}
 	}
-	results := applyFunction.Call(in.gather(inputs), native.Callback(forward), native.Callback(backward), !f.NilGrads)
-	return spread(out, tensorsAt(results, 0))
+	results := applyFunction.Call(in.compact(inputs), native.Callback(forward), native.Callback(backward), !f.NilGrads)
+	return expand(out, tensorsAt(results, 0))
 }
 
 func tensorsAt(values native.Values, i int) []*Tensor { return native.As[Tensor](values.Tensors(i)) }
 
-// slots says which tensors of a list are not nil. libtorch sees only those.
-type slots []bool
+// presence says which tensors of a list are not nil. libtorch sees only those, so compact drops the
+// others on the way there, and expand puts them back.
+type presence []bool
 
-func slotsOf(tensors []*Tensor) slots {
-	s := make(slots, len(tensors))
+func presenceOf(tensors []*Tensor) presence {
+	p := make(presence, len(tensors))
 	for i, t := range tensors {
-		s[i] = t != nil
+		p[i] = t != nil
 	}
-	return s
+	return p
 }
 
-func (s slots) gather(all []*Tensor) []*Tensor {
-	some := make([]*Tensor, 0, len(s))
-	for i, filled := range s {
-		if filled {
+func (p presence) compact(all []*Tensor) []*Tensor {
+	some := make([]*Tensor, 0, len(p))
+	for i, present := range p {
+		if present {
 			some = append(some, all[i])
 		}
 	}
 	return some
 }
 
-func spread[T any](s slots, some []T) []T {
-	all := make([]T, len(s))
-	for i, filled := range s {
-		if filled {
+func expand[T any](p presence, some []T) []T {
+	all := make([]T, len(p))
+	for i, present := range p {
+		if present {
 			all[i], some = some[0], some[1:]
 		}
 	}

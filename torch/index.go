@@ -108,6 +108,7 @@ func position(v reflect.Value) int64 {
 	return int64(min(v.Uint(), math.MaxInt64)) // out of range, not negative
 }
 
+// indexTensor flattens nested slices one level at a time, and finds their shape on the way.
 func indexTensor(list reflect.Value) *Tensor {
 	if positions, ok := list.Interface().([]int); ok {
 		return FromSlice(positions)
@@ -129,7 +130,8 @@ func indexTensor(list reflect.Value) *Tensor {
 				next = append(next, row.Index(i))
 			}
 		}
-		shape, level = append(shape, size), next
+		shape = append(shape, size)
+		level = next
 	}
 	switch zero := reflect.Zero(element); {
 	case element.Kind() == reflect.Bool:

@@ -39,8 +39,10 @@ func Kernels() KernelSet {
 // WithKernels makes the choice for the whole process while f runs.
 func WithKernels(set KernelSet, f func()) {
 	set.check("WithKernels")
-	defer enableTuned.Call(enableTuned.Call(set == KernelsTuned).Bool(0))
-	defer kernelSet.Store(kernelSet.Swap(&set))
+	wasTuned := enableTuned.Call(set == KernelsTuned).Bool(0)
+	defer enableTuned.Call(wasTuned)
+	previous := kernelSet.Swap(&set)
+	defer kernelSet.Store(previous)
 	f()
 }
 

@@ -44,7 +44,9 @@ func TestScopedStepsAreFlatWithoutTheCollector(t *testing.T) {
 		return
 	}
 	x := torch.Ones([]int{floatsPerMiB})
-	handles, bytes, warm := torch.LiveTensors(), torch.LiveBytes(), 0
+	handles := torch.LiveTensors()
+	bytes := torch.LiveBytes()
+	warm := 0
 	for step := range 500 {
 		torch.Scope(func() {
 			for range 10 {
@@ -64,7 +66,9 @@ func TestVaryingShapesDoNotPileUpInTheAllocator(t *testing.T) {
 		return
 	}
 	torch.Ones(nil)
-	start, most, random := residentMiB(t), int64(0), rand.New(rand.NewPCG(1, 2))
+	start := residentMiB(t)
+	most := int64(0)
+	random := rand.New(rand.NewPCG(1, 2))
 	for range 200 {
 		torch.Scope(func() {
 			for range 4 {

@@ -82,16 +82,19 @@ func (t *Tensor) printElements(precision int, whole bool) (text string, shapeSho
 	return layOut(cells, shown.Shape(), cut, width, len(printOpening)), true
 }
 
-// edgesOf returns a view, so that a huge tensor costs no more to print than a small one.
+// edgesOf returns the first and last entries of each dimension that is cut. It views such a dimension
+// as two runs of printEdge entries, so that a huge tensor costs no more to print than a small one.
 func edgesOf(t *Tensor, cut []bool) *Tensor {
 	var shape, strides, merged []int
 	for dim, size := range t.Shape() {
 		stride := t.Strides()[dim]
 		if cut[dim] {
-			shape, strides = append(shape, 2, printEdge), append(strides, (size-printEdge)*stride, stride)
+			shape = append(shape, 2, printEdge)
+			strides = append(strides, (size-printEdge)*stride, stride)
 			size = 2 * printEdge
 		} else {
-			shape, strides = append(shape, size), append(strides, stride)
+			shape = append(shape, size)
+			strides = append(strides, stride)
 		}
 		merged = append(merged, size)
 	}
@@ -158,7 +161,8 @@ func withNotes(text string, notes []string) string {
 	column := len(text) - strings.LastIndex(text, "\n") + 1
 	for _, note := range notes {
 		if column += len(", ") + len(note); column > printWidth {
-			text, column = text+",\n"+strings.Repeat(" ", len(printOpening))+note, len(printOpening)+len(note)
+			text += ",\n" + strings.Repeat(" ", len(printOpening)) + note
+			column = len(printOpening) + len(note)
 		} else {
 			text += ", " + note
 		}

@@ -44,7 +44,9 @@ func formatFloats(values []float64, precision int) (cells []string, width int) {
 	smallest, largest, whole := math.Inf(1), 0.0, true
 	for _, v := range values {
 		if ordinary(v) {
-			smallest, largest, whole = min(smallest, math.Abs(v)), max(largest, math.Abs(v)), whole && v == math.Ceil(v)
+			smallest = min(smallest, math.Abs(v))
+			largest = max(largest, math.Abs(v))
+			whole = whole && v == math.Ceil(v)
 		}
 	}
 	scientific := largest/smallest > 1e3 || largest > 1e8 || smallest < 1e-4

@@ -2,17 +2,38 @@ package torch
 
 import "github.com/gallop-ml/gallop/internal/native"
 
+// Why there are scopes: Python frees a tensor the moment that its last reference goes, but Go's
+// collector runs later, and sees only a small handle where libtorch holds megabytes. Gallop starts
+// collections as native memory grows, which bounds the waste. A scope avoids it: a step's temporaries
+// go when the step ends, and the next step reuses their memory.
+//
+// A scope owns handles, not elements. libtorch counts the references to the elements, so a view, a
+// parameter's gradient or a tensor that autograd saved outlives the handle that it came from. That is
+// why a forward pass may run in a scope that ends before the backward pass begins.
+//
+// Each live handle has one owner: the innermost scope that was open on the goroutine that made it, or
+// else the collector. Ownership only moves outward, by Tidy to the next scope and by Keep to the
+// collector. So a function can open a scope without knowing who owns its arguments: it cannot free
+// them. Storing a handle in a struct or sending it to another goroutine does not change its owner.
+//
+// An operator takes no scope as an argument. It finds the scope through the thread, which is where
+// libtorch keeps its own modes too, so a scope locks its goroutine to the thread and takes a function
+// in order to unlock it. Package native does this bookkeeping.
+
 // Scope runs f, and then frees every tensor that this goroutine made in it, except those that were
 // kept with [Tensor.Keep]. It does so also if f panics. Scopes nest.
+//
+// It never frees a tensor that was made before it began, or by another goroutine. Assigning a tensor
+// to an outer variable does not keep it: a later use is an [*Error]. To get one out, use [Tidy].
 func Scope(f func()) { native.Scope(func(native.Spare) { f() }) }
 
 // Tidy is [Scope] for a function with a result. The tensors in the result, which may be a tensor or
 // any struct, slice or map that holds some, move to the enclosing scope if there is one, and to the
-// garbage collector if not.
+// garbage collector if not. Those that f did not make stay with their owners.
 func Tidy[T any](f func() T) (result T) {
 	native.Scope(func(spare native.Spare) {
 		result = f()
-		if t, ok := any(result).(*Tensor); ok {
+		if t, ok := any(result).(*Tensor); ok { // the usual result needs no reflection
 			spare.Tensor(t.native())
 		} else {
 			native.Walk(result, spare.Tensor)
@@ -21,7 +42,9 @@ func Tidy[T any](f func() T) (result T) {
 	return result
 }
 
-// Keep takes t out of its scope, so that it lives until it is unreachable or freed. It returns t.
+// Keep takes t out of its scope and all enclosing ones, so that it lives until it is unreachable or
+// freed. It is for what must outlast a scope that your caller may have opened, such as a cache that
+// a model fills in its first step. It returns t.
 func (t *Tensor) Keep() *Tensor {
 	if t != nil {
 		t.native().Keep()

@@ -69,7 +69,8 @@ func TestALongScopeThatFreesByHandKeepsTheRest(t *testing.T) {
 	torch.Scope(func() {
 		var rest tensors
 		for i := range 5000 {
-			if x := one(); i%100 == 0 {
+			x := one()
+			if i%100 == 0 {
 				rest = append(rest, x)
 			} else {
 				x.Free()

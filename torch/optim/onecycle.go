@@ -12,7 +12,7 @@ import (
 // PyTorch's default.
 type OneCycle struct {
 	Steps          int
-	Rise           float64 // the share of Steps spent rising: 0.3
+	Rise           float64 // the fraction of Steps spent rising: 0.3
 	DivFactor      float64 // the peak rate over the first: 25
 	FinalDivFactor float64 // the first rate over the last: 1e4
 	Linear         bool    // straight lines in place of half cosines
@@ -48,12 +48,14 @@ func (c OneCycle) set(g *Group, step int, peak float64) {
 	for len(points) > 2 && at > points[1].step {
 		points = points[1:]
 	}
-	from, to, share := points[0], points[1], 1.0
+	from, to := points[0], points[1]
+	progress := 1.0
 	if to.step != from.step {
-		share = (at - from.step) / (to.step - from.step)
+		progress = (at - from.step) / (to.step - from.step)
 	}
-	g.LR = c.between(from.rate, to.rate, share)
-	switch momentum := c.between(from.momentum, to.momentum, share); {
+	g.LR = c.between(from.rate, to.rate, progress)
+	momentum := c.between(from.momentum, to.momentum, progress)
+	switch {
 	case c.FixedMomentum:
 	case g.Beta1 != 0 || g.Beta2 != 0:
 		g.Beta1 = momentum
@@ -62,9 +64,9 @@ func (c OneCycle) set(g *Group, step int, peak float64) {
 	}
 }
 
-func (c OneCycle) between(from, to, share float64) float64 {
+func (c OneCycle) between(from, to, progress float64) float64 {
 	if c.Linear {
-		return float64((to-from)*share) + from
+		return float64((to-from)*progress) + from
 	}
-	return to + float64((from-to)/2*(cos(math.Pi*share)+1))
+	return to + float64((from-to)/2*(cos(math.Pi*progress)+1))
 }

@@ -17,7 +17,7 @@ type Plateau struct {
 	MinLR    float64
 	Maximize bool // a higher metric is better
 
-	// Threshold is the least change that counts as an improvement, as a share of the best metric
+	// Threshold is the least change that counts as an improvement, as a fraction of the best metric
 	// unless Absolute is set. 0 means 1e-4, and a negative one means any change.
 	Threshold float64
 	Absolute  bool
@@ -64,7 +64,8 @@ func (s *Scheduler) Observe(metric float64) {
 func (p Plateau) observe(progress *plateauProgress, groups []*Group, metric float64) {
 	progress.Bad++
 	if !math.IsNaN(metric) && !math.IsInf(metric, 0) && (progress.Best == nil || p.improves(metric, *progress.Best)) {
-		progress.Best, progress.Bad = &metric, 0
+		progress.Best = &metric
+		progress.Bad = 0
 	}
 	if progress.Cooldown > 0 {
 		progress.Cooldown--
@@ -73,7 +74,8 @@ func (p Plateau) observe(progress *plateauProgress, groups []*Group, metric floa
 	if progress.Bad <= p.Patience {
 		return
 	}
-	progress.Cooldown, progress.Bad = p.Cooldown, 0
+	progress.Cooldown = p.Cooldown
+	progress.Bad = 0
 	for _, g := range groups {
 		if rate := max(g.LR*cmp.Or(p.Factor, 0.1), p.MinLR); g.LR-rate > minReduction {
 			g.LR = rate

@@ -125,7 +125,8 @@ func (l Linear) check() error {
 }
 
 func (l Linear) set(g *Group, step int, _ float64) {
-	switch span := l.To - l.From; {
+	span := l.To - l.From
+	switch {
 	case step == 0:
 		g.LR *= l.From
 	case step <= l.Steps:

@@ -66,7 +66,8 @@ type savedSchedule struct {
 func (s *Scheduler) State() (torch.State, error) {
 	saved := savedSchedule{Schedule: describe(s.schedule), Steps: s.steps, Plateau: s.plateau}
 	for i, g := range s.groups() {
-		saved.Base, saved.Rates = append(saved.Base, s.base[i]), append(saved.Rates, g.LR)
+		saved.Base = append(saved.Base, s.base[i])
+		saved.Rates = append(saved.Rates, g.LR)
 	}
 	values, err := json.Marshal(saved)
 	if err != nil {
@@ -94,7 +95,9 @@ func (s *Scheduler) LoadState(state torch.State) error {
 	if err != nil {
 		return fmt.Errorf("loading the schedule %s: %w", describe(s.schedule), err)
 	}
-	s.steps, s.base, s.plateau = saved.Steps, saved.Base, saved.Plateau
+	s.steps = saved.Steps
+	s.base = saved.Base
+	s.plateau = saved.Plateau
 	for i, g := range groups {
 		*g = loaded[i]
 	}

@@ -98,8 +98,8 @@ func TestSchedulesMatchPyTorch(t *testing.T) {
 				// A warm-up is a ramp to the first rate, and then the same schedule.
 				warm := newScheduled(make, schedule, 4)
 				for step, row := range warm.run(1, 5) {
-					share := float64(step+1) / 4
-					assert.Equal(t, []float64{want[0][0] * share, want[0][1] * share, want[0][2]}, row)
+					factor := float64(step+1) / 4
+					assert.Equal(t, []float64{want[0][0] * factor, want[0][1] * factor, want[0][2]}, row)
 				}
 				assert.Equal(t, want, warm.run(0, scheduleSteps))
 			})

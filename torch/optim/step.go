@@ -64,7 +64,7 @@ func (o *Standard) StepUnless(skip *torch.Tensor) {
 // checkStep finds what would stop a step before anything has changed, and gives each parameter a
 // record. Groups are open to change, so the constructor's checks are not enough.
 func (o *Standard) checkStep(kinds []int) error {
-	o.visit++
+	o.visit++ // a record that is met twice under one number belongs to two parameters of one name
 	for _, g := range o.groups {
 		if err := g.check(); err != nil {
 			return err
@@ -106,7 +106,8 @@ func (o *Standard) stepGroup(g *Group, kinds []int, skip *torch.Tensor) {
 			}
 			o.prepare(g, p.Tensor, s)
 			b := &batches[at]
-			b.params, b.slots = append(b.params, p.Tensor), append(b.slots, s)
+			b.params = append(b.params, p.Tensor)
+			b.slots = append(b.slots, s)
 		}
 	}
 	for i := range batches {

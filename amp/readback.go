@@ -5,27 +5,27 @@ import (
 	"github.com/gallop-ml/gallop/torch/cuda"
 )
 
-// reading is a number that is being copied from a GPU, while the host goes on.
-type reading struct {
+// readback is a number that is being copied from a GPU, while the host goes on.
+type readback struct {
 	copy    *torch.Tensor // in pinned memory
 	copied  cuda.Event
 	updates int // since it was started
 }
 
-func startReading(number *torch.Tensor) *reading {
-	r := &reading{copy: number.To(torch.CPU, torch.Arg("non_blocking", true)).Keep()}
+func startReadback(number *torch.Tensor) *readback {
+	r := &readback{copy: number.To(torch.CPU, torch.Arg("non_blocking", true)).Keep()}
 	r.copied = must(must(cuda.CurrentStream(number.Device())).Record())
 	return r
 }
 
-func (r *reading) value() (value float32, arrived bool) {
+func (r *readback) value() (value float32, arrived bool) {
 	if !must(r.copied.Done()) {
 		return 0, false
 	}
 	return float32(r.copy.Item()), true
 }
 
-func (r *reading) free() {
+func (r *readback) free() {
 	if r != nil {
 		r.copy.Free()
 	}
