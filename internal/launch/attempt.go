@@ -54,15 +54,23 @@ func (j *job) runAttempt(restarts int) error {
 		go r.wait(func(status syscall.WaitStatus) { a.post(func() { a.onStatus(r, status) }) })
 		go func() {
 			r.relay()
-			a.post(func() { r.drained = true; a.retire(r) })
+			a.post(func() {
+				r.drained = true
+				a.retire(r)
+			})
+		}()
+		go func() {
+			r.channel.serve(func(m message) { a.post(func() { a.onMessage(r, m) }) })
+			a.post(func() { r.disconnected = true })
 		}()
 	}
 	a.supervise()
 	return a.outcome()
 }
 
+// supervise handles events until every rank is gone, and has been heard to the end.
 func (a *attempt) supervise() {
-	for slices.ContainsFunc(a.ranks, func(r *rank) bool { return !r.over() }) {
+	for slices.ContainsFunc(a.ranks, func(r *rank) bool { return !r.over() || !r.disconnected }) {
 		select {
 		case event := <-a.events:
 			event()
@@ -92,14 +100,20 @@ func (a *attempt) signal(s syscall.Signal) {
 	}
 }
 
+func (a *attempt) onMessage(r *rank, m message) {
+	if m.Blame != nil && *m.Blame >= 0 && *m.Blame < a.Nodes*a.Ranks {
+		r.blamed = m.Blame
+	}
+}
+
 func (a *attempt) onStatus(r *rank, status syscall.WaitStatus) {
 	r.suspended = status.Stopped()
 	if status.Exited() || status.Signaled() {
 		a.onExit(r, status)
 	}
-	if a.stranded() {
+	if a.onlySuspendedLeft() {
 		a.after(a.Grace, func() {
-			if a.stranded() {
+			if a.onlySuspendedLeft() {
 				a.kill(syscall.SIGKILL, "the other ranks had finished, and it stayed suspended for "+a.Grace.String())
 			}
 		})
@@ -107,7 +121,8 @@ func (a *attempt) onStatus(r *rank, status syscall.WaitStatus) {
 }
 
 func (a *attempt) onExit(r *rank, status syscall.WaitStatus) {
-	r.exited, r.status = true, status
+	r.exited = true
+	r.status = status
 	byLauncher := status.Signaled() && (a.terminating || a.killed != nil)
 	if r.code() != 0 && !byLauncher {
 		a.failed = append(a.failed, r)
@@ -128,13 +143,15 @@ func (a *attempt) onExit(r *rank, status syscall.WaitStatus) {
 func (a *attempt) retire(r *rank) {
 	if r.over() {
 		_ = syscall.Kill(-r.pid, syscall.SIGKILL)
+		r.channel.end()
 		r.closeLog()
 		a.guardian.watch(a.ranks)
 	}
 }
 
-// stranded reports that only suspended ranks are left, with no peer to time out on them.
-func (a *attempt) stranded() bool {
+// onlySuspendedLeft reports that some ranks have exited and the rest are suspended, with no peer to
+// time out on them.
+func (a *attempt) onlySuspendedLeft() bool {
 	running := slices.ContainsFunc(a.ranks, func(r *rank) bool { return !r.exited && !r.suspended })
 	return !running &&
 		slices.ContainsFunc(a.ranks, func(r *rank) bool { return r.exited }) &&
@@ -168,7 +185,8 @@ func (a *attempt) onSignal(s syscall.Signal) {
 
 func (a *attempt) onStopRequest(s syscall.Signal) {
 	if s == syscall.SIGINT {
-		if a.interrupts++; a.interrupts > 1 {
+		a.interrupts++
+		if a.interrupts > 1 {
 			a.kill(s, "the launcher was interrupted a second time")
 			return
 		}
@@ -195,7 +213,7 @@ func (a *attempt) onStopRequest(s syscall.Signal) {
 // kill ends every rank at once. The job's exit code will be that of a process which cause ended.
 func (a *attempt) kill(cause syscall.Signal, why string) {
 	i := slices.IndexFunc(a.ranks, func(r *rank) bool { return !r.over() })
-	if a.killed == nil && !a.terminating {
+	if i >= 0 && a.killed == nil && !a.terminating {
 		r := a.ranks[i]
 		a.killed = &Error{Rank: r.number, Code: signalCode(cause), summary: fmt.Sprintf("killed %s: %s", r, why)}
 	}

@@ -37,9 +37,9 @@ func (o *output) write(p []byte) {
 type console struct {
 	stdout, stderr *output
 
-	mu     sync.Mutex
-	drafts *stream // whose unfinished line is on the screen, if anyone's
-	draft  []byte
+	mu         sync.Mutex
+	owner      *stream // whose unfinished line is on the screen, if anyone's
+	unfinished []byte
 }
 
 func newConsole(stdout, stderr io.Writer) *console {
@@ -54,17 +54,17 @@ func (c *console) notef(format string, args ...any) {
 func (c *console) writeLines(to *output, lines []byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.writeAboveDraft(to, lines)
+	c.writeAboveUnfinished(to, lines)
 }
 
-func (c *console) writeAboveDraft(to *output, lines []byte) {
-	if c.drafts == nil || to.terminal == nil {
+func (c *console) writeAboveUnfinished(to *output, lines []byte) {
+	if c.owner == nil || to.terminal == nil {
 		to.write(lines)
 		return
 	}
 	to.write([]byte(eraseLine))
 	to.write(lines)
-	c.drafts.to.write(c.draft)
+	c.owner.to.write(c.unfinished)
 }
 
 // writeLive shows chunk, which finished the given lines and left s.pending.
@@ -72,20 +72,21 @@ func (c *console) writeLive(s *stream, chunk, lines []byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
-	case c.drafts == s:
+	case c.owner == s:
 		s.to.write(chunk)
 	case len(s.pending) == 0:
-		c.writeAboveDraft(s.to, lines)
+		c.writeAboveUnfinished(s.to, lines)
 		return
 	default:
-		if c.drafts != nil {
+		if c.owner != nil {
 			s.to.write([]byte(eraseLine))
 		}
 		s.to.write(lines)
 		s.to.write(s.pending)
 	}
-	c.drafts, c.draft = s, bytes.Clone(s.pending)
-	if len(c.draft) == 0 {
-		c.drafts = nil
+	c.owner = s
+	c.unfinished = bytes.Clone(s.pending)
+	if len(c.unfinished) == 0 {
+		c.owner = nil
 	}
 }

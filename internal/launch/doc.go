@@ -13,5 +13,6 @@
 //     [Config.Grace] to save and exit. A second SIGINT kills them at once.
 //
 // The peers of a dead rank fail within milliseconds and may well exit before it does. They call
-// [Blame], which lets the launcher tell the cause from its echoes.
+// [Blame], which lets the launcher tell the cause from its echoes. That sends a message on the rank's
+// channel, a socket of its own to the launcher. What a rank prints is only shown, never acted on.
 package launch

@@ -9,8 +9,13 @@ import (
 	"time"
 )
 
-// Variable is set for each rank. It tells Blame that this launcher is reading standard error.
-const Variable = "GALLOP_LAUNCHED"
+const (
+	// Variable is set for each rank. It tells this launcher from torchrun, whose variables it also sets.
+	Variable = "GALLOP_LAUNCHED"
+
+	// channelVariable holds the [address] of a rank's channel.
+	channelVariable = "GALLOP_CHANNEL"
+)
 
 // jobEnvironment returns what all ranks have in common. In such a list the last value of a name
 // wins, so defaults come before the inherited variables and facts after them.

@@ -3,12 +3,9 @@ package launch
 import (
 	"bytes"
 	"fmt"
-	"os"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
-	"sync"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -34,29 +31,16 @@ func (e *Error) Error() string {
 		e.summary, e.Rank, strings.Join(e.excerpt, fmt.Sprintf("\n[rank %d] ", e.Rank)))
 }
 
-// The blame travels as a line of standard error, which passes through any wrapper and makes sense
-// to a reader too.
-const blameText = "gallop: this rank cannot go on because of rank "
-
-var blameOnce sync.Once
-
-// Blame tells the launcher that if this rank fails now, the cause lies with peer, a rank of the
-// whole job. Only the first call counts, and outside this launcher none does.
-func Blame(peer int) {
-	if os.Getenv(Variable) != "" && peer >= 0 {
-		blameOnce.Do(func() { fmt.Fprintf(os.Stderr, "%s%d\n", blameText, peer) })
-	}
-}
-
 // firstFailure finds the cause among ranks that failed, which are in the order of their exits.
 func firstFailure(failed []*rank) *Error {
 	// Losing a peer makes a rank exit, or at worst abort, so any other signal came from outside.
 	r := failed[max(0, slices.IndexFunc(failed, func(r *rank) bool {
-		return r.status.Signaled() && r.status.Signal() != syscall.SIGABRT && r.tail.blamed == nil
+		return r.status.Signaled() && r.status.Signal() != syscall.SIGABRT && r.blamed == nil
 	}))]
-	for seen := map[*rank]bool{}; !seen[r] && r.tail.blamed != nil; {
+	// Follow the blame as far as it leads among the ranks that failed. It may go in a circle.
+	for seen := map[*rank]bool{}; !seen[r] && r.blamed != nil; {
 		seen[r] = true
-		if i := slices.IndexFunc(failed, func(peer *rank) bool { return peer.number == *r.tail.blamed }); i >= 0 {
+		if i := slices.IndexFunc(failed, func(peer *rank) bool { return peer.number == *r.blamed }); i >= 0 {
 			r = failed[i]
 		}
 	}
@@ -68,8 +52,8 @@ func firstFailure(failed []*rank) *Error {
 			summary += ", perhaps for lack of memory"
 		}
 	}
-	if r.tail.blamed != nil {
-		summary += fmt.Sprintf(" because of rank %d", *r.tail.blamed)
+	if r.blamed != nil {
+		summary += fmt.Sprintf(" because of rank %d", *r.blamed)
 	}
 	const goCrashCode = 2
 	return &Error{Rank: r.number, Code: r.code(), summary: summary, excerpt: r.tail.excerpt(r.code() == goCrashCode)}
@@ -82,20 +66,11 @@ const (
 )
 
 // A tail remembers the end of a rank's standard error.
-type tail struct {
-	lines  []string
-	blamed *int
-}
+type tail struct{ lines []string }
 
 func (t *tail) add(lines []byte) {
 	for line := range bytes.Lines(lines) {
 		line = bytes.TrimRight(lastDrawing(bytes.TrimSuffix(line, []byte{'\n'})), "\r")
-		if _, number, ok := bytes.Cut(line, []byte(blameText)); ok {
-			if peer, err := strconv.Atoi(string(number)); err == nil {
-				t.blamed = &peer
-				continue
-			}
-		}
 		t.lines = append(t.lines, string(line[:min(len(line), tailLineBytes)]))
 	}
 	t.lines = t.lines[max(0, len(t.lines)-tailLines):]

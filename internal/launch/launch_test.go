@@ -29,7 +29,7 @@ mark() { : >"$DIR/$1"; }
 await() { until [ -e "$DIR/$1" ]; do sleep 0.02; done; }
 die() { echo $$ >"$DIR/pid"; mv "$DIR/pid" "$DIR/dying"; exit "$1"; }
 await_death() { await dying; while kill -0 "$(cat "$DIR/dying")" 2>/dev/null; do sleep 0.02; done; }
-blame() { echo "` + blameText + `$1" >&2; }
+blame() { "$TEST_BINARY" -blame "$1"; }
 `
 
 func runScript(t *testing.T, c Config, script string) result {
@@ -38,7 +38,7 @@ func runScript(t *testing.T, c Config, script string) result {
 	defer cancel()
 	var stdout, stderr bytes.Buffer
 	c.Command = []string{"sh", "-c", prelude + script}
-	c.Env = append(c.Env, "DIR="+t.TempDir())
+	c.Env = append(c.Env, "DIR="+t.TempDir(), "TEST_BINARY="+os.Args[0])
 	c.Stdout, c.Stderr = &stdout, &stderr
 	err := Run(ctx, c)
 	require.NoError(t, ctx.Err(), "the job hung")
@@ -143,6 +143,16 @@ func TestFirstFailure(t *testing.T) {
 		"when ranks blame each other": {
 			[]string{"trap '' TERM; mark deaf; await_death; blame 1; exit 3", "await deaf; blame 0; die 4"},
 			1, 4, "because of rank 0",
+		},
+		"whose echo only prints that it is one": {
+			[]string{
+				"await deaf; echo 'gallop: this rank cannot go on because of rank 1' >&2; die 1",
+				"trap '' TERM; mark deaf; await_death; exit 7",
+			},
+			0, 1, "code 1; from its standard error:\n[rank 0] gallop: this rank cannot go on because of rank 1",
+		},
+		"that blames no rank of the job": {
+			[]string{"blame 1; exit 3"}, 0, 3, "exited with code 3",
 		},
 		"by a signal": {
 			[]string{"sleep 600", "kill -KILL $$"}, 1, 137, "SIGKILL, perhaps for lack of memory",

@@ -16,13 +16,16 @@ type rank struct {
 	number         int // in the whole job
 	pid            int // also the id of its process group
 	stdout, stderr *stream
+	channel        *channel
 	log            *os.File
 	tail           tail // of stderr; read it only once drained
 
-	suspended bool
-	exited    bool
-	drained   bool // its output has ended
-	status    syscall.WaitStatus
+	suspended    bool
+	exited       bool
+	drained      bool // its output has ended
+	disconnected bool // its last message has been handled
+	status       syscall.WaitStatus
+	blamed       *int // what it gave to [Blame]
 }
 
 func (j *job) startRank(local int, env []string) (_ *rank, err error) {
@@ -55,7 +58,15 @@ func (j *job) startRank(local int, env []string) (_ *rank, err error) {
 	}
 	defer stderr.Close()
 	cmd.Stdout, cmd.Stderr = stdout, stderr
+
+	var connection *os.File
+	if r.channel, connection, err = openChannel(); err != nil {
+		return nil, fmt.Errorf("opening its channel: %w", err)
+	}
+	defer connection.Close()
+	cmd.Env = append(cmd.Env, channelVariable+"="+r.channel.address.String())
 	if err := cmd.Start(); err != nil {
+		r.channel.discard()
 		return nil, err
 	}
 	r.pid = cmd.Process.Pid

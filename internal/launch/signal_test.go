@@ -19,8 +19,12 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// TestMain lets the test binary stand in for a launcher, which tests can then signal and kill.
+// TestMain lets the test binary stand in for a rank that blames others, or for a launcher, which
+// tests can then signal and kill.
 func TestMain(m *testing.M) {
+	if len(os.Args) > 1 && os.Args[1] == "-blame" {
+		blameAndExit(os.Args[2:])
+	}
 	script := os.Getenv("LAUNCH_TEST_SCRIPT")
 	if script == "" {
 		os.Exit(m.Run())

@@ -2,6 +2,7 @@ package launch
 
 import (
 	"fmt"
+	"net"
 	"os"
 	"runtime"
 	"syscall"
@@ -13,6 +14,26 @@ import (
 // covers a system with no shell for the guardian.
 func rankAttributes() *syscall.SysProcAttr {
 	return &syscall.SysProcAttr{Setsid: true, Pdeathsig: syscall.SIGKILL}
+}
+
+// listenAbstract returns nil where a sandbox forbids it: the job can do without.
+func listenAbstract(name string) *net.UnixListener {
+	listener, _ := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: name})
+	return listener
+}
+
+// isTrusted reports whether the other end is a process of this user's, or of root's, as it is behind
+// sudo and in most containers.
+func isTrusted(conn *net.UnixConn) (trusted bool) {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return false
+	}
+	_ = raw.Control(func(fd uintptr) {
+		peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
+		trusted = err == nil && (int(peer.Uid) == os.Geteuid() || peer.Uid == 0)
+	})
+	return trusted
 }
 
 // physicalCores counts the cores that this process may use. Like PyTorch it leaves out

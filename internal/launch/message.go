@@ -1,0 +1,73 @@
+package launch
+
+import (
+	"encoding/json"
+	"fmt"
+	"net"
+	"os"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// A message is one line of JSON on a rank's channel, with one field set. The launcher and the rank
+// may come from different versions of Gallop, so each skips what it does not understand.
+type message struct {
+	Blame *int `json:"blame,omitempty"` // the rank that this one cannot go on without
+}
+
+var blameOnce sync.Once
+
+// Blame tells the launcher that if this rank fails now, the cause lies with peer, a rank of the
+// whole job. Only the first call counts, and outside this launcher none does. It does not wait for
+// the launcher, and the rank may exit as soon as it returns.
+func Blame(peer int) {
+	if peer >= 0 {
+		blameOnce.Do(func() { send(message{Blame: &peer}) })
+	}
+}
+
+// send drops a message that it cannot hand to the kernel at once.
+func send(m message) {
+	to, ok := parseAddress(os.Getenv(channelVariable))
+	if !ok {
+		return
+	}
+	line, _ := json.Marshal(m) // no field can fail
+	line = append(line, '\n')
+
+	// A wrapper may have closed the descriptor, and the number may now be a file of the program's.
+	if inode(to.fd) == to.inode && unix.Sendto(to.fd, line, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, nil) == nil {
+		return
+	}
+	// Neither call waits: a Unix socket refuses when its backlog is full, and a new one has room.
+	if conn, err := net.Dial("unix", to.name); err == nil {
+		_, _ = conn.Write(line)
+		conn.Close()
+	}
+}
+
+// An address holds the two ways to a rank's [channel].
+type address struct {
+	fd    int    // of the connection that the rank inherits
+	inode uint64 // of that connection
+	name  string // of the listening socket
+}
+
+const addressFormat = "%d,%d,%s"
+
+func (a address) String() string { return fmt.Sprintf(addressFormat, a.fd, a.inode, a.name) }
+
+func parseAddress(text string) (a address, ok bool) {
+	_, err := fmt.Sscanf(text, addressFormat, &a.fd, &a.inode, &a.name)
+	return a, err == nil
+}
+
+// inode returns 0 for a descriptor that is not open.
+func inode(fd int) uint64 {
+	var stat unix.Stat_t
+	if unix.Fstat(fd, &stat) != nil {
+		return 0
+	}
+	return stat.Ino
+}
