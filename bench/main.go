@@ -74,13 +74,15 @@ func run(ctx context.Context, o options, args []string, out, progress io.Writer)
 		}
 		if o.wants(c.name) && ctx.Err() == nil {
 			rows, err := lab.compare(ctx, c)
-			r.Rows, failures = append(r.Rows, rows...), append(failures, named(c.name, err))
+			r.Rows = append(r.Rows, rows...)
+			failures = append(failures, named(c.name, err))
 		}
 	}
 	for _, g := range growths {
 		if o.wants(g.name) && ctx.Err() == nil {
 			rows, err := lab.grow(ctx, g)
-			r.Growth, failures = append(r.Growth, rows...), append(failures, named(g.name, err))
+			r.Growth = append(r.Growth, rows...)
+			failures = append(failures, named(g.name, err))
 		}
 	}
 	if o.json {

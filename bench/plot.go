@@ -20,7 +20,8 @@ func (r report) plot() string {
 	low, high := 0.5, 2.0
 	for _, row := range r.Rows {
 		for _, s := range row.peers() {
-			low, high = min(low, row.Sides[s].Lowest), max(high, row.Sides[s].Highest, row.Sides[s].Goal)
+			low = min(low, row.Sides[s].Lowest)
+			high = max(high, row.Sides[s].Highest, row.Sides[s].Goal)
 		}
 	}
 	x := func(ratio float64) float64 {

@@ -74,11 +74,13 @@ func (r *runner) close() error {
 
 func (r *runner) command(steps int) []string {
 	j := r.job
-	switch j.Path = r.lab.dir; j.Work {
+	switch j.Work {
 	case "mnist":
 		j.Path = r.lab.data
 	case "gpt":
 		j.Path = r.lab.textFile()
+	default:
+		j.Path = r.lab.dir
 	}
 	if r.isExample() {
 		command := []string{filepath.Join(r.lab.programs, j.Work), "--data", j.Path, "--steps", strconv.Itoa(steps)}
@@ -134,7 +136,8 @@ func startTeam(ctx context.Context, command, env []string, ranks int) (*team, er
 	t.ctx, t.fail = context.WithCancelCause(ctx)
 	for rank := range ranks {
 		cmd := exec.CommandContext(t.ctx, command[0], command[1:]...)
-		cmd.Env, cmd.WaitDelay = slices.Clone(env), time.Second
+		cmd.Env = slices.Clone(env)
+		cmd.WaitDelay = time.Second
 		if ranks > 1 {
 			cmd.Env = append(cmd.Env, fmt.Sprint("RANK=", rank), fmt.Sprint("LOCAL_RANK=", rank))
 		}

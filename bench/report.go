@@ -61,7 +61,10 @@ func summarize(name string, f figure, runs map[side][]answer) row {
 				ratios[i] = cost / own[i]
 			}
 		}
-		res.Median, res.Ratio, res.Lowest, res.Highest = median(res.Runs), median(ratios), slices.Min(ratios), slices.Max(ratios)
+		res.Median = median(res.Runs)
+		res.Ratio = median(ratios)
+		res.Lowest = slices.Min(ratios)
+		res.Highest = slices.Max(ratios)
 		r.Sides[s] = res
 	}
 	return r

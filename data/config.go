@@ -20,7 +20,7 @@ type Config struct {
 	// DropLast leaves out an epoch's last samples if they cannot fill a batch on every rank.
 	DropLast bool
 	// Unpadded gives each sample exactly once, as evaluation needs. Otherwise up to WorldSize-1
-	// samples come twice, so that the ranks get equal shares, as with DistributedSampler.
+	// samples come twice, so that the ranks get equal shards, as with DistributedSampler.
 	Unpadded bool
 
 	// Workers is the number of goroutines that load batches. With none, the loop loads each itself.

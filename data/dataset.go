@@ -104,19 +104,23 @@ func Split[T any, S int | float64](dataset Dataset[T], seed uint64, sizes ...S) 
 	}
 	parts := make([]Dataset[T], len(counts))
 	for i, count := range counts {
-		parts[i], order = subset[T]{dataset, order[:count]}, order[count:]
+		parts[i] = subset[T]{dataset, order[:count]}
+		order = order[count:]
 	}
 	return parts, nil
 }
 
 func splitCounts[S int | float64](length int, sizes []S) ([]int, error) {
 	_, fractions := any(sizes).([]float64)
-	counts, sum, rest := make([]int, len(sizes)), 0.0, length
+	counts := make([]int, len(sizes))
+	sum := 0.0
+	rest := length // what rounding down leaves over
 	for i, size := range sizes {
 		if size < 0 || math.IsNaN(float64(size)) {
 			return nil, fmt.Errorf("cannot split off a part of size %v", size)
 		}
-		if counts[i] = int(size); fractions {
+		counts[i] = int(size)
+		if fractions {
 			counts[i] = int(float64(length) * float64(size))
 		}
 		sum += float64(size)

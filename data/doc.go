@@ -2,7 +2,7 @@
 //
 // A [Source] says where batches come from: [FromTensors] for tensors in memory, [FromDataset] for
 // samples fetched by index, and [FromStream] for samples that can only be read in order. A [Loader]
-// shuffles a source, takes this rank's share, and loads ahead if it has workers:
+// shuffles a source, takes this rank's shard, and loads ahead if it has workers:
 //
 //	loader := data.NewLoader(source, data.Config{BatchSize: 64, Shuffle: true})
 //	for loader.Epoch() < 10 {

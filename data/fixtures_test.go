@@ -62,15 +62,16 @@ func numbers(n int, log *reads) data.Source[[]int] {
 	}}, nil)
 }
 
-// streamOf gives each pass the values that share chooses.
-func streamOf(sharding data.Sharding, seeks bool, log *reads, share func(data.Pass) []int) data.Source[[]int] {
+// streamOf gives each pass the values that shard chooses.
+func streamOf(sharding data.Sharding, seeks bool, log *reads, shard func(data.Pass) []int) data.Source[[]int] {
 	return data.FromStream[[]int](data.Stream[int]{
 		Sharding: sharding,
 		Seeks:    seeks,
 		Read: func(_ context.Context, pass data.Pass) iter.Seq2[int, error] {
 			return func(yield func(int, error) bool) {
-				for _, value := range share(pass)[pass.Start:] {
-					if log.add(value); !yield(value, nil) {
+				for _, value := range shard(pass)[pass.Start:] {
+					log.add(value)
+					if !yield(value, nil) {
 						return
 					}
 				}
@@ -134,9 +135,9 @@ func flatten[T any](windows [][][][]T) (values []T) {
 		byRank[rank] = slices.Concat(slices.Concat(windows[rank]...)...)
 	}
 	for i := 0; len(values) < len(slices.Concat(byRank...)); i++ {
-		for _, share := range byRank {
-			if i < len(share) {
-				values = append(values, share[i])
+		for _, shard := range byRank {
+			if i < len(shard) {
+				values = append(values, shard[i])
 			}
 		}
 	}

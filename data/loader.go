@@ -199,7 +199,8 @@ func (w *windower[B]) handOut(ctx context.Context) (more bool, err error) {
 	}
 	window := w.window
 	w.window, w.steps = nil, 0
-	w.at.Sample, w.at.Begun = w.end, true
+	w.at.Sample = w.end
+	w.at.Begun = true
 	w.left = !w.body(window)
 	return !w.left && !w.moved, nil
 }

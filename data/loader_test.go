@@ -55,9 +55,9 @@ func TestEvaluationGathersEachSampleOnce(t *testing.T) {
 				BatchSize: 5, Unpadded: true, Rank: group.Rank(), WorldSize: group.Size(),
 			})
 			mine := append(epochOf(t, loader), torch.Arange(0))
-			shares, err := group.AllGather(t.Context(), torch.Cat(mine, 0))
+			shards, err := group.AllGather(t.Context(), torch.Cat(mine, 0))
 			require.NoError(t, err)
-			rows := torch.Cat(shares, 0)
+			rows := torch.Cat(shards, 0)
 			require.Equal(t, span(0, c.n), sorted(torch.ToSlice[int](rows)))
 			require.Equal(t, float64(c.n-1)/2, rows.To(torch.Float64).Mean().Item())
 		})

@@ -30,8 +30,10 @@ func newOrder(c *Config, epoch, samples int) (order, error) {
 		if err := checkIndex(index, samples); err != nil {
 			return o, fmt.Errorf("the sampler does not fit the dataset: %w", err)
 		}
-		if buffer = binary.LittleEndian.AppendUint64(buffer, uint64(index)); len(buffer) == cap(buffer) || i == o.length-1 {
-			o.checksum, buffer = crc32.Update(o.checksum, crc32.IEEETable, buffer), buffer[:0]
+		buffer = binary.LittleEndian.AppendUint64(buffer, uint64(index))
+		if len(buffer) == cap(buffer) || i == o.length-1 {
+			o.checksum = crc32.Update(o.checksum, crc32.IEEETable, buffer)
+			buffer = buffer[:0]
 		}
 	}
 	return o, nil

@@ -50,7 +50,8 @@ func (s step[B]) run(ctx context.Context, device torch.Device) (result loaded[B]
 		torch.Scope(func() {
 			var batch B
 			if batch, err = s.load(ctx); err == nil {
-				result.batch, result.present = own(batch, device), true
+				result.batch = own(batch, device)
+				result.present = true
 			}
 		})
 		return err
@@ -79,7 +80,11 @@ type prefetcher[B any] struct {
 
 func prefetch[B any](ctx context.Context, source reader[B], p plan) iter.Seq2[loaded[B], error] {
 	return func(yield func(loaded[B], error) bool) {
-		f := prefetcher[B]{make(chan *task[B], p.Prefetch), make(chan *task[B], p.Prefetch+1), make(chan struct{}, p.Prefetch)}
+		f := prefetcher[B]{
+			work:    make(chan *task[B], p.Prefetch),
+			ordered: make(chan *task[B], p.Prefetch+1), // and a last one for an error, so that no send waits
+			room:    make(chan struct{}, p.Prefetch),
+		}
 		ctx, cancel := context.WithCancel(ctx)
 		var goroutines sync.WaitGroup
 		var waitingFor *task[B]
@@ -109,7 +114,8 @@ func prefetch[B any](ctx context.Context, source reader[B], p plan) iter.Seq2[lo
 				continue
 			}
 			t := waitingFor
-			if waitingFor = nil; t.err == nil {
+			waitingFor = nil  // its batch is the loop's now, so stop must not free it
+			if t.err == nil { // the task that reports a failure to plan took no room
 				<-f.room
 			}
 			if !yield(t.result, t.err) || t.err != nil {
@@ -122,9 +128,11 @@ func prefetch[B any](ctx context.Context, source reader[B], p plan) iter.Seq2[lo
 
 // plan queues steps as there is room for them.
 func (f prefetcher[B]) plan(ctx context.Context, steps iter.Seq2[step[B], error]) {
+	// A task's error starts as errGoexit, and stays so only if its function never returns.
 	failure := &task[B]{err: errGoexit, done: make(chan struct{})}
 	defer func() {
-		if close(failure.done); failure.err != nil {
+		close(failure.done)
+		if failure.err != nil {
 			f.ordered <- failure
 		}
 		close(f.ordered)

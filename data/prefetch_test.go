@@ -45,7 +45,8 @@ func TestLeavingEarlyLeaksNothing(t *testing.T) {
 				kept = batch
 				continue
 			}
-			if batch.Free(); steps == 11 {
+			batch.Free()
+			if steps == 11 {
 				require.Equal(t, []int{1, 1, 1, 2, 2, 2}, torch.ToSlice[int](kept))
 				kept.Free()
 				kept.Free()
@@ -109,7 +110,8 @@ func TestWorkersKeepOrderAndBounds(t *testing.T) {
 			begin := time.Now()
 			c.config.BatchSize = 1
 			loader := data.NewLoader(sourceOf(30, func(_ context.Context, i int) error {
-				if started.Add(1); time.Since(begin) == 0 {
+				started.Add(1)
+				if time.Since(begin) == 0 {
 					atOnce.Add(1)
 				}
 				time.Sleep(time.Duration(30-i) * time.Second) // later samples finish first
@@ -147,7 +149,8 @@ func TestFailureNamesTheSampleAndLosesNone(t *testing.T) {
 			var got []int
 			var errs []error
 			for window, err := range loader.Windows(t.Context(), 3) {
-				if got = append(got, slices.Concat(window...)...); err != nil {
+				got = append(got, slices.Concat(window...)...)
+				if err != nil {
 					errs = append(errs, err)
 				}
 			}

@@ -89,8 +89,10 @@ func stackNumbers(name string, rows []reflect.Value) (t *torch.Tensor, err error
 		for i, row := range rows {
 			var fits bool
 			if memory, fits = copyNumbers(memory, row, shape); !fits {
-				if err = ragged(i, name, shapeOf(row), shape); slices.Equal(shapeOf(row), shape) {
+				if slices.Equal(shapeOf(row), shape) { // by its first elements, so a later one differs
 					err = badRow(i, "%s is ragged: its inner slices differ in length", describe(name))
+				} else {
+					err = ragged(i, name, shapeOf(row), shape)
 				}
 				return
 			}
@@ -102,7 +104,8 @@ func stackNumbers(name string, rows []reflect.Value) (t *torch.Tensor, err error
 // shapeOf measures nested slices by their first elements.
 func shapeOf(v reflect.Value) (shape []int) {
 	for isList(v.Type()) {
-		if shape = append(shape, v.Len()); v.Len() > 0 {
+		shape = append(shape, v.Len())
+		if v.Len() > 0 {
 			v = v.Index(0)
 		} else {
 			v = reflect.Zero(v.Type().Elem())

@@ -139,21 +139,21 @@ func (s WeightedSampler) Indices(seed uint64, epoch, start int) ([]int, error) {
 	})
 }
 
-// DistributedSampler gives one rank its share of another sampler's order, as PyTorch's does. By
+// DistributedSampler gives one rank its shard of another sampler's order, as PyTorch's does. By
 // default the order wraps round until every rank has equally many. A [Loader] does this by itself.
 type DistributedSampler struct {
 	Sampler         Sampler
 	Rank, WorldSize int
-	DropLast        bool // make the shares equal by leaving out the last samples
-	Unpadded        bool // give each sample once, and let the shares differ by one
+	DropLast        bool // make the shards equal by leaving out the last samples
+	Unpadded        bool // give each sample once, and let the shards differ by one
 }
 
-// Len returns the size of this rank's share of a whole epoch.
+// Len returns the size of this rank's shard of a whole epoch.
 func (s DistributedSampler) Len() int {
 	if s.check() != nil {
 		return 0
 	}
-	return s.share(s.Sampler.Len())
+	return s.shardSize(s.Sampler.Len())
 }
 
 func (s DistributedSampler) check() error {
@@ -166,8 +166,8 @@ func (s DistributedSampler) check() error {
 	return nil
 }
 
-// share returns how many of n samples this rank gets.
-func (s DistributedSampler) share(n int) int {
+// shardSize returns how many of n samples this rank gets.
+func (s DistributedSampler) shardSize(n int) int {
 	switch {
 	case s.DropLast:
 		return n / s.WorldSize
@@ -193,7 +193,7 @@ func (s DistributedSampler) Indices(seed uint64, epoch, start int) ([]int, error
 	if err := checkStart(epoch, start, len(all)); err != nil {
 		return nil, err
 	}
-	indices := make([]int, s.share(len(all)-start))
+	indices := make([]int, s.shardSize(len(all)-start))
 	for i := range indices {
 		indices[i] = all[s.position(start, i)%len(all)]
 	}

@@ -54,7 +54,8 @@ func TestDistributedOrderEqualsPyTorch(t *testing.T) {
 		})
 		require.Equal(t, len(c.Batches), loader.Len(), c)
 		require.NoError(t, loader.Seek(c.Epoch, 0))
-		if batches, err = drain(t.Context(), loader); len(c.Batches) == 0 {
+		batches, err = drain(t.Context(), loader)
+		if len(c.Batches) == 0 {
 			require.ErrorContains(t, err, "DropLast leaves nothing")
 		} else {
 			require.Equal(t, c.Batches, batches, c)

@@ -69,11 +69,11 @@ type indexed[B, T any] struct {
 func (d indexed[B, T]) steps(_ context.Context, p plan) iter.Seq2[step[B], error] {
 	return func(yield func(step[B], error) bool) {
 		left := p.order.length - p.start
-		share := p.shard().share(left)
+		shardSize := p.shard().shardSize(left)
 		for i := range p.stepsIn(left) {
 			first := i * p.BatchSize
 			s := step[B]{end: min(p.order.length, p.start+(first+p.BatchSize)*p.WorldSize)}
-			if size := min(p.BatchSize, share-first); size > 0 {
+			if size := min(p.BatchSize, shardSize-first); size > 0 {
 				s.load = func(ctx context.Context) (B, error) { return d.load(ctx, &p, first, size) }
 			}
 			if !yield(s, nil) {

@@ -118,6 +118,7 @@ func (l *Loader[B]) moveTo(s savedState) error {
 			return err
 		}
 	}
-	l.at, l.moved = s.position, true
+	l.at = s.position
+	l.moved = true
 	return nil
 }

@@ -54,12 +54,14 @@ func TestSaveAtEveryPosition(t *testing.T) {
 			for loader.Epoch() < 3 {
 				for batch, err := range loader.Batches(t.Context()) {
 					require.NoError(t, err)
-					events, states = append(events, fmt.Sprint(loader.Epoch(), batch)), append(states, stateOf(t, loader))
+					events = append(events, fmt.Sprint(loader.Epoch(), batch))
+					states = append(states, stateOf(t, loader))
 					if from == nil {
 						samples += len(batch)
 					}
 				}
-				events, states = append(events, "end"), append(states, stateOf(t, loader))
+				events = append(events, "end")
+				states = append(states, stateOf(t, loader))
 			}
 			return events, states
 		}
@@ -115,7 +117,8 @@ func TestAnyStopsDeliverEachSampleOnce(t *testing.T) {
 			padding := 0
 			for j == nil || j[0].Epoch() == epoch {
 				if j == nil || rapid.Bool().Draw(t, "restart") {
-					config.BatchSize, config.Workers = rapid.IntRange(1, 6).Draw(t, "batch"), rapid.IntRange(0, 2).Draw(t, "workers")
+					config.BatchSize = rapid.IntRange(1, 6).Draw(t, "batch")
+					config.Workers = rapid.IntRange(0, 2).Draw(t, "workers")
 					next := newJob(source, rapid.IntRange(1, 5).Draw(t, "world"), config)
 					if j != nil {
 						next.load(t, j.save(t))

@@ -67,26 +67,32 @@ type streamed[B, T any] struct {
 }
 
 func (s streamed[B, T]) steps(ctx context.Context, p plan) iter.Seq2[step[B], error] {
-	pass, rank, ranks := Pass{Seed: *p.Seed, Epoch: p.epoch, WorldSize: 1}, p.Rank, p.WorldSize
+	pass := Pass{Seed: *p.Seed, Epoch: p.epoch, WorldSize: 1}
+	rank, ranks := p.Rank, p.WorldSize
 	if s.Sharding == BySource {
-		pass.Rank, pass.WorldSize, rank, ranks = rank, ranks, 0, 1
+		pass.Rank, pass.WorldSize = p.Rank, p.WorldSize
+		rank, ranks = 0, 1 // the loader keeps all that it is given
 	}
 	if s.Seeks {
 		pass.Start = p.start
 	}
 	return func(yield func(step[B], error) bool) {
 		var samples []T
-		var places []int
-		read, stepStart, stopped := pass.Start, p.start, false
+		var positions []int
+		read := pass.Start   // the position of the next sample
+		stepStart := p.start // that of the first sample of this step, on any rank
+		stopped := false
 		flush := func() bool {
-			next := s.step(samples, places, read)
-			samples, places, stepStart = nil, nil, read
+			next := s.step(samples, positions, read)
+			samples, positions = nil, nil
+			stepStart = read
 			stopped = !yield(next, nil)
 			return !stopped
 		}
 		err := s.each(ctx, pass, func(sample T) bool {
 			if read >= p.start && (read-p.start)%ranks == rank {
-				samples, places = append(samples, sample), append(places, read)
+				samples = append(samples, sample)
+				positions = append(positions, read)
 			}
 			read++
 			return read-stepStart < p.BatchSize*ranks || flush()
@@ -109,11 +115,11 @@ func (s streamed[B, T]) steps(ctx context.Context, p plan) iter.Seq2[step[B], er
 	}
 }
 
-func (s streamed[B, T]) step(samples []T, places []int, end int) step[B] {
+func (s streamed[B, T]) step(samples []T, positions []int, end int) step[B] {
 	if len(samples) == 0 {
 		return step[B]{end: end}
 	}
-	return step[B]{func(context.Context) (B, error) { return join(s.collate, samples, places) }, end}
+	return step[B]{func(context.Context) (B, error) { return join(s.collate, samples, positions) }, end}
 }
 
 // each turns the stream's panics into errors, but not those of use, which may run the user's loop.

@@ -147,7 +147,9 @@ func TestMNISTNamesBadInput(t *testing.T) {
 }
 
 func TestResumeFromS3AndInspect(t *testing.T) {
-	server, dir, set := s3.Start(t), t.TempDir(), tinySet(t, "", nil)
+	server := s3.Start(t)
+	dir := t.TempDir()
+	set := tinySet(t, "", nil)
 	run := func(args ...string) summary {
 		return launch(t, 2, "mnist", append([]string{"--data", set, "--model", "cnn", "--batch-size", "2"}, args...)...).finish(t)
 	}

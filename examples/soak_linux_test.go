@@ -112,7 +112,8 @@ func TestSoak(t *testing.T) {
 		started := time.Now()
 		j := e.start("--save-every", "1", "--keep", "2")
 		ranks := e.ranksOf(j)
-		switch delay := time.Duration(random.IntN(600)) * time.Millisecond; kill % 3 {
+		delay := time.Duration(random.IntN(600)) * time.Millisecond
+		switch kill % 3 {
 		case 0: // while it starts or resumes
 			time.Sleep(delay)
 		case 1:

@@ -34,7 +34,7 @@ type bucket struct {
 	location string
 	prefix   string
 	isS3     bool
-	patience time.Duration
+	timeout  time.Duration
 }
 
 // opening is held while a driver opens a URL: S3's writes the URL's settings to a shared variable.
@@ -59,7 +59,7 @@ func open(ctx context.Context, location string) (storage.Folder, error) {
 	if err := storage.CheckName(b.prefix); err != nil {
 		return nil, fmt.Errorf("%s: its path has a part that is empty or only dots", shown)
 	}
-	if b.patience, err = patience(); err != nil {
+	if b.timeout, err = timeoutFromEnv(); err != nil {
 		return nil, err
 	}
 	u.Path, u.RawPath = "", ""
@@ -83,7 +83,7 @@ func (b *bucket) Close() error { return b.blobs.Close() }
 func (b *bucket) do(ctx context.Context, op, name string, f func(w *watchdog, key string) error) error {
 	err := storage.CheckName(name)
 	if err == nil {
-		w := watch(ctx, b.patience)
+		w := watch(ctx, b.timeout)
 		defer w.close()
 		err = f(w, path.Join(b.prefix, name))
 	}

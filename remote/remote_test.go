@@ -143,7 +143,8 @@ func cutProxy(t *testing.T, server *s3.Server, limit, downloads *atomic.Int64) {
 	target, err := url.Parse(server.Endpoint())
 	require.NoError(t, err)
 	proxy := httputil.NewSingleHostReverseProxy(target)
-	proxy.ErrorLog, proxy.FlushInterval = log.New(io.Discard, "", 0), -1
+	proxy.ErrorLog = log.New(io.Discard, "", 0)
+	proxy.FlushInterval = -1
 	proxy.ModifyResponse = func(r *http.Response) error {
 		if r.Request.Method == http.MethodGet {
 			downloads.Add(1)

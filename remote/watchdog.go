@@ -9,10 +9,10 @@ import (
 	"time"
 )
 
-// step is the most bytes that must move within one wait.
-const step = 256 << 10
+// chunk is the most bytes that must move within one wait.
+const chunk = 256 << 10
 
-func patience() (time.Duration, error) {
+func timeoutFromEnv() (time.Duration, error) {
 	text := os.Getenv("GALLOP_TIMEOUT")
 	if text == "" {
 		return 5 * time.Minute, nil
@@ -27,22 +27,22 @@ func patience() (time.Duration, error) {
 // watchdog cancels a context when one wait for the server lasts too long. A deadline for the whole
 // transfer would have to guess its size and the network's speed.
 type watchdog struct {
-	ctx      context.Context
-	cancel   context.CancelCauseFunc
-	patience time.Duration
+	ctx     context.Context
+	cancel  context.CancelCauseFunc
+	timeout time.Duration
 }
 
-func watch(ctx context.Context, patience time.Duration) *watchdog {
+func watch(ctx context.Context, timeout time.Duration) *watchdog {
 	ctx, cancel := context.WithCancelCause(ctx)
-	return &watchdog{ctx, cancel, patience}
+	return &watchdog{ctx, cancel, timeout}
 }
 
 func (w *watchdog) close() { w.cancel(nil) }
 
 // wait runs f, which must obey w.ctx.
 func (w *watchdog) wait(f func() error) error {
-	timer := time.AfterFunc(w.patience, func() {
-		w.cancel(fmt.Errorf("the server was silent for %v (GALLOP_TIMEOUT sets this): %w", w.patience, os.ErrDeadlineExceeded))
+	timer := time.AfterFunc(w.timeout, func() {
+		w.cancel(fmt.Errorf("the server was silent for %v (GALLOP_TIMEOUT sets this): %w", w.timeout, os.ErrDeadlineExceeded))
 	})
 	defer timer.Stop()
 	err := f()
@@ -58,7 +58,7 @@ type watchedWriter struct {
 }
 
 func (w watchedWriter) Write(p []byte) (written int, err error) {
-	for part := range slices.Chunk(p, step) {
+	for part := range slices.Chunk(p, chunk) {
 		if err := w.wait(func() error { _, err := w.to.Write(part); return err }); err != nil {
 			return written, err
 		}

@@ -89,7 +89,8 @@ func (f *Folder) rewind(step int) error {
 	now := time.Now()
 	var lines, superseded []byte
 	events := appendEventsHeader(nil, seconds(now))
-	f.resumedAt, f.recorded = step, nil
+	f.resumedAt = step
+	f.recorded = nil
 	scanner := bufio.NewScanner(io.NewSectionReader(f.lines, 0, math.MaxInt64))
 	scanner.Buffer(nil, math.MaxInt32)
 	for scanner.Scan() {
@@ -99,7 +100,8 @@ func (f *Folder) rewind(step int) error {
 			superseded = append(append(superseded, line...), '\n')
 			continue
 		}
-		lines, events = r.appendJSON(lines), r.appendEvent(events)
+		lines = r.appendJSON(lines)
+		events = r.appendEvent(events)
 		for _, m := range r.metrics {
 			if r.step == step {
 				f.recorded = append(f.recorded, m.Name)

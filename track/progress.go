@@ -47,7 +47,8 @@ func (p *Progress) Log(step int, metrics []Metric) error {
 	if p.start.IsZero() {
 		p.start, p.firstStep = now, step // a resumed run's rate counts only its own steps
 	}
-	p.step, p.pending = step, true
+	p.step = step
+	p.pending = true
 	for _, m := range metrics {
 		if i := slices.IndexFunc(p.latest, func(old Metric) bool { return old.Name == m.Name }); i >= 0 {
 			p.latest[i] = m
@@ -67,7 +68,8 @@ func (p *Progress) Log(step int, metrics []Metric) error {
 
 // show ignores errors: a closed terminal must not end a run.
 func (p *Progress) show(now time.Time) {
-	p.shown, p.pending = now, false
+	p.shown = now
+	p.pending = false
 	if p.bar == nil {
 		_, _ = fmt.Fprintln(p.out, p.describe(now))
 		return

@@ -61,7 +61,8 @@ func serve(ctx context.Context, acc *gallop.Accelerator) error {
 			return err
 		}
 		result["peak"] = memory("VmHWM")
-		if result["growth"] = result["peak"] - idle; acc.IsMain() {
+		result["growth"] = result["peak"] - idle
+		if acc.IsMain() {
 			if err := json.NewEncoder(os.Stdout).Encode(result); err != nil {
 				return err
 			}

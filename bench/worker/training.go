@@ -62,7 +62,8 @@ func newFlat(ctx context.Context, acc *gallop.Accelerator, j job) (work, error) 
 			if err != nil {
 				return nil, err
 			}
-			times, sizes = append(times, part["seconds"]), append(sizes, memory("VmRSS"))
+			times = append(times, part["seconds"])
+			sizes = append(sizes, memory("VmRSS"))
 		}
 		median := func(values []float64) float64 { return slices.Sorted(slices.Values(values))[tenth/2] }
 		return figures{

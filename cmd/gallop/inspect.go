@@ -68,7 +68,8 @@ func listWeights(out io.Writer, info weights.Info) error {
 		if t.TiedTo != "" {
 			size = "tied to " + printable(t.TiedTo)
 		} else {
-			tensors, elements = tensors+1, elements+float64(count)
+			tensors++
+			elements += float64(count)
 		}
 		fmt.Fprintf(table, "%s\t%v\t%v\t%s\n", printable(t.Name), t.DType, t.Shape, size)
 	}

@@ -33,7 +33,9 @@ period, kills them.`,
 			case c.Nodes > 1 && !cmd.Flags().Changed("node-rank"):
 				return fmt.Errorf("a job of %d nodes needs --node-rank, from 0 to %d", c.Nodes, c.Nodes-1)
 			}
-			c.Command, c.Stdout, c.Stderr = args, cmd.OutOrStdout(), cmd.ErrOrStderr()
+			c.Command = args
+			c.Stdout = cmd.OutOrStdout()
+			c.Stderr = cmd.ErrOrStderr()
 			return launch.Run(cmd.Context(), c)
 		},
 	}

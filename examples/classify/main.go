@@ -33,7 +33,8 @@ func main() {
 	log.SetFlags(0)
 	var config gallop.Config
 	flag.Var(&config.Precision, "precision", "fp32, bf16, fp16 or fp8")
-	if flag.Parse(); flag.NArg() > 0 {
+	flag.Parse()
+	if flag.NArg() > 0 {
 		log.Fatalf("error: unexpected argument %q: see --help", flag.Arg(0))
 	}
 	if err := gallop.Run(context.Background(), config, train); err != nil {

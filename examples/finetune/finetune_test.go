@@ -33,7 +33,8 @@ func TestMain(m *testing.M) {
 func finetune(args ...string) (stdout, stderr string, err error) {
 	var out, messages bytes.Buffer
 	cmd := exec.Command(os.Args[0], args...)
-	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), "FINETUNE_TEST_MAIN=1"), &out, &messages
+	cmd.Env = append(os.Environ(), "FINETUNE_TEST_MAIN=1")
+	cmd.Stdout, cmd.Stderr = &out, &messages
 	err = cmd.Run()
 	return out.String(), messages.String(), err
 }

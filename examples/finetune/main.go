@@ -175,7 +175,8 @@ func fit(ctx context.Context, acc *gallop.Accelerator, o options, model *GPT2, a
 			}
 		}
 	}
-	result.Ranks, result.TrainSeconds = acc.WorldSize(), time.Since(start).Seconds()
+	result.Ranks = acc.WorldSize()
+	result.TrainSeconds = time.Since(start).Seconds()
 	return result, acc.Synchronize(ctx) // on a GPU, the last reduction may yet fail
 }
 

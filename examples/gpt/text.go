@@ -25,7 +25,8 @@ func readRows(path string) (*torch.Tensor, error) {
 		if err != nil {
 			return nil, err
 		}
-		path, wanted = filepath.Join(root, "src"), isLibrarySource
+		path = filepath.Join(root, "src")
+		wanted = isLibrarySource
 	}
 	text, err := readText(path, wanted)
 	if err != nil {

@@ -61,14 +61,15 @@ func decode(file *bufio.Reader, shape []int) (*torch.Tensor, error) {
 	}
 	count, itemSize := int(header[1]), 1
 	for i, want := range shape {
-		if itemSize *= want; int(header[2+i]) != want {
+		itemSize *= want
+		if int(header[2+i]) != want {
 			return nil, fmt.Errorf("its items are %v, not %v", header[2:], shape)
 		}
 	}
 	if count == 0 || count*itemSize > maxBytes {
 		return nil, fmt.Errorf("its header says that it has %d items", count)
 	}
-	// In pieces, so that the file is never in memory twice.
+	// In chunks, so that the file is never in memory twice.
 	items, buffer := torch.Empty([]int{count * itemSize}, torch.Uint8), make([]byte, 1<<20)
 	for done := 0; done < count*itemSize; done += len(buffer) {
 		buffer = buffer[:min(len(buffer), count*itemSize-done)]

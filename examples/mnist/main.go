@@ -75,7 +75,8 @@ func evaluate(ctx context.Context, acc *gallop.Accelerator, model nn.Layer, set 
 	}
 	totals, err := acc.Sum(ctx, correct, seen)
 	if err == nil {
-		summary["accuracy"], summary["evaluated"] = totals[0]/totals[1], int(totals[1])
+		summary["accuracy"] = totals[0] / totals[1]
+		summary["evaluated"] = int(totals[1])
 	}
 	return err
 }

@@ -88,7 +88,8 @@ func (f *Flags) config() (gallop.Config, error) {
 	case f.SaveEvery > 0 && f.Checkpoint == "":
 		return config, errors.New("--save-every needs --checkpoint")
 	}
-	switch settings := (ddp.Config{LocalBatchNorm: !f.SyncBatchNorm}); f.Strategy {
+	settings := ddp.Config{LocalBatchNorm: !f.SyncBatchNorm}
+	switch f.Strategy {
 	case "ddp":
 		config.Strategy = ddp.NewStrategy(settings)
 	case "sharded":

@@ -79,10 +79,14 @@ func (r *recentOutput) lastLine() string {
 // showProgress shows the time taken and a status until stop is called: redrawn in place on a
 // terminal, else as an occasional line.
 func showProgress(w io.Writer, status func() string) (stop func()) {
-	period, width, format, last := 15*time.Second, 120, "%.*s\n", ""
+	period, width := 15*time.Second, 120
+	format, last := "%.*s\n", ""
 	if f, ok := w.(*os.File); ok {
 		if columns, _, err := term.GetSize(int(f.Fd())); err == nil && columns > 1 {
-			period, width, format, last = 200*time.Millisecond, columns-1, "\r\x1b[K%.*s", "\r\x1b[K"
+			period = 200 * time.Millisecond
+			width = columns - 1
+			format = "\r\x1b[K%.*s"
+			last = "\r\x1b[K"
 		}
 	}
 	done := make(chan struct{})
@@ -98,5 +102,8 @@ func showProgress(w io.Writer, status func() string) (stop func()) {
 			}
 		}
 	})
-	return func() { close(done); display.Wait() }
+	return func() {
+		close(done)
+		display.Wait()
+	}
 }

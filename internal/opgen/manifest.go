@@ -45,9 +45,11 @@ func updateManifest(path string, schemas []native.Schema) ([]operator, error) {
 	public := slices.DeleteFunc(slices.Clone(schemas), func(s native.Schema) bool { return !isPublic(s) })
 	known := len(rows)
 	for _, schema := range public {
-		if byName[schema.Name] = schema; !listed[schema.Name] {
+		byName[schema.Name] = schema
+		if !listed[schema.Name] {
 			row := propose(schema, public)
-			rows, text = append(rows, row), fmt.Appendln(text, strings.Join(row, " "))
+			rows = append(rows, row)
+			text = fmt.Appendln(text, strings.Join(row, " "))
 		}
 	}
 	if len(rows) > known {

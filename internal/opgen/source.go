@@ -86,11 +86,14 @@ func (s *source) add(op operator) error {
 		if op.variadic && i == len(op.params)-1 {
 			m.goType = "..." + strings.TrimPrefix(m.goType, "[]")
 		}
-		names, variables = append(names, p.Name), append(variables, name)
-		params, code = append(params, name+" "+m.goType), append(code, strings.ReplaceAll(m.code, "$", name))
+		names = append(names, p.Name)
+		variables = append(variables, name)
+		params = append(params, name+" "+m.goType)
+		code = append(code, strings.ReplaceAll(m.code, "$", name))
 	}
 	if !op.variadic {
-		params, code = append(params, "options ...torch.Option"), append(code, "native.Options(c, options)")
+		params = append(params, "options ...torch.Option")
+		code = append(code, "native.Options(c, options)")
 	}
 	code = append(code, "c.Run()", "defer c.End()")
 
@@ -107,7 +110,8 @@ func (s *source) add(op operator) error {
 			}
 			m.code = variables[i]
 		}
-		results, reads = append(results, m.goType), append(reads, m.code)
+		results = append(results, m.goType)
+		reads = append(reads, m.code)
 	}
 	if len(reads) > 0 {
 		code = append(code, "return "+strings.Join(reads, ", "))

@@ -50,7 +50,9 @@ func Split(location string) (folder, name string) {
 		return location, ""
 	}
 	slash := strings.LastIndexByte(u.Path, '/')
-	name, u.Path, u.RawPath = u.Path[slash+1:], u.Path[:max(slash, 0)], ""
+	name = u.Path[slash+1:]
+	u.Path = u.Path[:max(slash, 0)]
+	u.RawPath = ""
 	return u.String(), name
 }
 

@@ -76,7 +76,9 @@ func runSweep(t *testing.T, from int) (last string, err error) {
 
 func sweep(t *testing.T) {
 	require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_DATA, &syscall.Rlimit{Cur: 2 << 30, Max: 2 << 30}))
-	announce, schemas, only := os.NewFile(3, "calls"), schemasByName(t), regexp.MustCompile(*sweepOnly)
+	announce := os.NewFile(3, "calls")
+	schemas := schemasByName(t)
+	only := regexp.MustCompile(*sweepOnly)
 	for index, w := range wrappers {
 		seen := slices.ContainsFunc(wrappers[:index], func(other wrapper) bool { return other.operator == w.operator })
 		if index < *sweepFrom || seen || w.operator == "aten::from_file" || !only.MatchString(w.operator) {
@@ -92,7 +94,8 @@ func sweep(t *testing.T) {
 				args[i] = draw(random, params[i].Type, usual, 0.8)
 			} else {
 				for i, p := range params {
-					if args[i] = (omitted{}); !p.HasDefault || random.IntN(4) == 0 {
+					args[i] = omitted{}
+					if !p.HasDefault || random.IntN(4) == 0 {
 						args[i] = draw(random, p.Type, usual, 0.15)
 					}
 				}

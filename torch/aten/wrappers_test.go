@@ -128,7 +128,8 @@ func TestEveryWrapperSendsWhatItsSchemaAsks(t *testing.T) {
 		for i, p := range params {
 			require.Equal(t, goType(p.Type), signature.In(i), "%s: %s", w.operator, p.Name)
 			value, sent := sample(p.Type, i+1)
-			args, want = append(args, reflect.ValueOf(value)), append(want, sent)
+			args = append(args, reflect.ValueOf(value))
+			want = append(want, sent)
 		}
 		if len(args) < signature.NumIn() {
 			args = append(args, reflect.ValueOf([]torch.Option{torch.Arg("name", 7), nil, torch.Float64}))

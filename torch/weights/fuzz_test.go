@@ -166,7 +166,8 @@ func TestAnyStateDictComesBackAndGivesTheSameBytes(t *testing.T) {
 				require.NoError(t, weights.Save(t.Context(), path, tensors, option))
 				got := load(t, path)
 				oracle.EqualDicts(t, tensors, got)
-				tensors, files[i] = got, contentsOf(t, path)
+				tensors = got
+				files[i] = contentsOf(t, path)
 				require.NoError(t, os.RemoveAll(filepath.Dir(path)))
 			}
 			require.Equal(t, files[0], files[1])

@@ -33,14 +33,16 @@ func Inspect(ctx context.Context, location string) (Info, error) {
 	defer s.close()
 	info := Info{Format: Safetensors, Metadata: s.metadata}
 	for _, p := range s.parts {
-		info.Format, info.Size = p.format, info.Size+p.size
+		info.Format = p.format
+		info.Size += p.size
 		if p.location != s.location {
 			info.Shards = append(info.Shards, p.location)
 		}
 	}
 	l := lister{first: map[sameView]string{}}
-	if l.add("", s.root); l.spent > maxHeader {
-		return Info{}, blame(s.location, overLimit("its names are oversized: the limit is %d bytes in all", maxHeader))
+	l.add("", s.root)
+	if l.spent > maxHeader {
+		return Info{}, withLocation(s.location, overLimit("its names are oversized: the limit is %d bytes in all", maxHeader))
 	}
 	info.Tensors = l.tensors
 	return info, nil
@@ -87,7 +89,7 @@ func Verify(ctx context.Context, location string) error {
 				continue
 			}
 			if err := b.read(ctx, p.r, 0, nil); err != nil {
-				return blame(p.location, err)
+				return withLocation(p.location, err)
 			}
 		}
 	}

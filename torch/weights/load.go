@@ -50,7 +50,7 @@ func LoadValue(ctx context.Context, location string) (any, error) {
 
 func (s *fileSet) stateDict(ctx context.Context) (map[string]*torch.Tensor, error) {
 	if _, err := flat[*view](s.root); err != nil {
-		return nil, blame(s.location, fmt.Errorf("%w: use LoadValue and StateDict", err))
+		return nil, withLocation(s.location, fmt.Errorf("%w: use LoadValue and StateDict", err))
 	}
 	value, err := s.load(ctx)
 	if err != nil {
@@ -76,5 +76,5 @@ func (s *fileSet) load(ctx context.Context) (value any, err error) {
 		})
 		return err
 	})
-	return value, blame(at, err)
+	return value, withLocation(at, err)
 }

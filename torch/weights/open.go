@@ -38,8 +38,8 @@ func (s *fileSet) close() {
 	}
 }
 
-// blame names the file in an error, if it has a name.
-func blame(location string, err error) error {
+// withLocation names the file in an error, if it has a name.
+func withLocation(location string, err error) error {
 	if location == "" {
 		return err
 	}
@@ -78,7 +78,7 @@ func (s *fileSet) open(ctx context.Context, location string) error {
 	p, err := s.add(file, s.location)
 	switch {
 	case errors.Is(err, errIndex):
-		return blame(s.location, s.openShards(ctx, folder, name))
+		return withLocation(s.location, s.openShards(ctx, folder, name))
 	case err != nil:
 		return err
 	}
@@ -90,7 +90,7 @@ func (s *fileSet) add(file storage.File, location string) (part, error) {
 	s.closers = append(s.closers, file)
 	c, err := parse(file, file.Size())
 	if err != nil {
-		return part{}, blame(location, err)
+		return part{}, withLocation(location, err)
 	}
 	p := part{c, location, file, file.Size()}
 	s.parts = append(s.parts, p)
@@ -116,9 +116,9 @@ func findIn(ctx context.Context, folder storage.Folder, dir string, openErr erro
 		case 1:
 			return strings.TrimPrefix(dir+"/"+found[0], "/"), nil
 		case 2:
-			return "", blame(folder.Location(dir), fmt.Errorf("the folder has both %s and %s: name the one that you mean", found[0], found[1]))
+			return "", withLocation(folder.Location(dir), fmt.Errorf("the folder has both %s and %s: name the one that you mean", found[0], found[1]))
 		}
 	}
-	return "", blame(folder.Location(dir), fmt.Errorf("%w: the folder has no %s, nor an index of either: name the file",
+	return "", withLocation(folder.Location(dir), fmt.Errorf("%w: the folder has no %s, nor an index of either: name the file",
 		fs.ErrNotExist, strings.Join(usualNames, " or ")))
 }

@@ -176,12 +176,15 @@ func (p *pickler) tensor(t *torch.Tensor, path string) (any, error) {
 	shape, strides := make(pickle.Tuple, len(s.shape)), make(pickle.Tuple, len(s.shape))
 	stride := 1
 	for i, n := range slices.Backward(s.shape) {
-		shape[i], strides[i], stride = n, stride, stride*max(n, 1)
+		shape[i] = n
+		strides[i] = stride
+		stride *= max(n, 1)
 	}
 	class, count := untypedStorage, int(s.size)
 	for name, dtype := range storageClasses {
 		if dtype == s.dtype {
-			class, count = pickle.Global{Module: "torch", Name: name}, count/dtype.Size()
+			class = pickle.Global{Module: "torch", Name: name}
+			count /= dtype.Size()
 		}
 	}
 	storage := pickle.Persistent{ID: pickle.Tuple{"storage", class, strconv.Itoa(len(p.objects)), "cpu", count}}

@@ -91,7 +91,10 @@ func (u *unpickler) sizes(args pickle.Tuple, at int) []int {
 // storage reads ("storage", class, key, device, count). An untyped one counts bytes, and its tensors
 // give the dtype.
 func (u *unpickler) storage(id pickle.Tuple, dtype torch.DType) *block {
-	kind, class, key, count := arg[string](u, id, 0), arg[pickle.Global](u, id, 1), arg[string](u, id, 2), arg[int](u, id, 4)
+	kind := arg[string](u, id, 0)
+	class := arg[pickle.Global](u, id, 1)
+	key := arg[string](u, id, 2)
+	count := arg[int](u, id, 4)
 	unit := storageClasses[class.Name]
 	if class == untypedStorage {
 		unit = torch.Uint8
@@ -110,7 +113,9 @@ func (u *unpickler) storage(id pickle.Tuple, dtype torch.DType) *block {
 		if b, u.err = u.record("data/" + key); u.err != nil {
 			return nil
 		}
-		b.dtype, u.records[key], u.blocks = dtype, b, append(u.blocks, b)
+		b.dtype = dtype
+		u.records[key] = b
+		u.blocks = append(u.blocks, b)
 	}
 	switch width := int64(unit.Size()); {
 	case b.size%width != 0 || b.size/width != int64(count):
@@ -155,12 +160,15 @@ func (u *unpickler) numpyArray(o *pickle.Object) *view {
 	}
 	b := &block{name: "a NumPy array", dtype: dtype, size: int64(len(data)), inline: data}
 	v := &view{block: b, shape: shape}
-	if stride := 1; columnMajor {
+	if columnMajor {
+		stride := 1
 		for _, n := range shape {
-			v.strides, stride = append(v.strides, stride), stride*n
+			v.strides = append(v.strides, stride)
+			stride *= n
 		}
 	}
-	b.views, u.blocks = []*view{v}, append(u.blocks, b)
+	b.views = []*view{v}
+	u.blocks = append(u.blocks, b)
 	return v
 }
 
@@ -191,7 +199,8 @@ func (u *unpickler) numpyScalar(args pickle.Tuple) any {
 		return int(word)
 	default: // Go has no such number, or it is rare: a tensor holds it
 		b := &block{name: "a NumPy number", dtype: dtype, size: int64(len(data)), inline: data}
-		b.views, u.blocks = []*view{{block: b, shape: []int{}}}, append(u.blocks, b)
+		b.views = []*view{{block: b, shape: []int{}}}
+		u.blocks = append(u.blocks, b)
 		return b.views[0]
 	}
 }

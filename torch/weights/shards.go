@@ -57,7 +57,9 @@ func parseIndex(data []byte) (*index, error) {
 			x.shardOf = map[string]string{}
 			return eachMember("its weight_map", object, func(name string, value json.RawMessage) error {
 				shard, _ := stringOf(value)
-				if x.shardOf[name] = strings.TrimPrefix(shard, "./"); x.shardOf[name] == "" || storage.CheckName(x.shardOf[name]) != nil {
+				shard = strings.TrimPrefix(shard, "./")
+				x.shardOf[name] = shard
+				if shard == "" || storage.CheckName(shard) != nil {
 					return damaged("the shard of %.200q is %.200q, which is not a file in the index's folder", name, []byte(value))
 				}
 				return nil
@@ -108,7 +110,8 @@ func (s *fileSet) openShards(ctx context.Context, folder storage.Folder, name st
 			if other, ok := foundIn[name]; ok {
 				return damaged("tensor %.200q is in both %q and %q", name, other, shard)
 			}
-			all[name], foundIn[name] = views[name], shard
+			all[name] = views[name]
+			foundIn[name] = shard
 		}
 		maps.Copy(s.metadata, p.metadata)
 	}
@@ -180,10 +183,12 @@ func pack(list []*source, limit int64) (groups [][]*source, total int64) {
 	var used int64
 	for _, s := range list {
 		if len(groups) == 0 || used+s.size > limit {
-			groups, used = append(groups, nil), 0
+			groups = append(groups, nil)
+			used = 0
 		}
 		groups[len(groups)-1] = append(groups[len(groups)-1], s)
-		used, total = used+s.size, total+s.size
+		used += s.size
+		total += s.size
 	}
 	return groups, total
 }

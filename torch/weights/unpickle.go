@@ -104,7 +104,8 @@ func (u *unpickler) value(value any) any {
 func (u *unpickler) list(items []any) []any {
 	list := make([]any, 0, min(len(items), 1024))
 	for _, item := range items {
-		if list = append(list, u.value(item)); u.err != nil {
+		list = append(list, u.value(item))
+		if u.err != nil {
 			return nil
 		}
 	}

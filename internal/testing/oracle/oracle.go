@@ -165,6 +165,7 @@ func start(python string) error {
 	if err := cmd.Start(); err != nil {
 		return err
 	}
-	server.requests, server.replies = requests, json.NewDecoder(bufio.NewReader(replies))
+	server.requests = requests
+	server.replies = json.NewDecoder(bufio.NewReader(replies))
 	return nil
 }

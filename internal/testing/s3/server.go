@@ -60,7 +60,8 @@ func Start(t testing.TB) *Server {
 		for _, flag := range []string{"port.grpc", "port"} {
 			listener, err := net.Listen("tcp", "127.0.0.1:0")
 			require.NoError(t, err)
-			held, s.endpoint = append(held, listener), "http://"+listener.Addr().String() // the last is S3's
+			held = append(held, listener)
+			s.endpoint = "http://" + listener.Addr().String() // the last is S3's
 			port := listener.Addr().(*net.TCPAddr).Port
 			s.args = append(s.args, fmt.Sprintf("-%s.%s=%d", service, flag, port))
 			if flag == "port.grpc" {
@@ -123,7 +124,8 @@ func (s *Server) Restart() {
 	require.NoError(s.t, err)
 	defer log.Close()
 	cmd, exited := exec.Command(weed, s.args...), make(chan struct{})
-	cmd.Dir, cmd.Stdout, cmd.Stderr = s.dir, log, log
+	cmd.Dir = s.dir
+	cmd.Stdout, cmd.Stderr = log, log
 	cmd.Env = []string{
 		"HOME=" + s.dir, "TMPDIR=" + s.dir, "AWS_EC2_METADATA_DISABLED=true",
 		"WEED_MASTER_VOLUME_GROWTH_COPY_1=1", // one volume is enough
@@ -133,7 +135,8 @@ func (s *Server) Restart() {
 		defer close(exited)
 		dieWithParent(cmd)
 		err := cmd.Start()
-		if started <- err; err == nil {
+		started <- err
+		if err == nil {
 			_ = cmd.Wait()
 		}
 	}()
