@@ -78,6 +78,14 @@ func TestLaunchEndsWithTheFirstFailure(t *testing.T) {
 	assert.True(t, strings.HasSuffix(got.stderr, "[rank 1] out of cheese\n"), got.stderr)
 }
 
+// Rank 0 is a real one, which gives up on rank 1 and so is the first to exit.
+func TestLaunchReportsTheRankThatTheOthersWaitedFor(t *testing.T) {
+	got := gallop(t, []string{"GALLOP_TIMEOUT=1s"}, "launch", "-n", "2", "sh", "-c",
+		`[ $RANK = 0 ] && exec "$0" self-test; trap 'exit 7' TERM; sleep 600 & wait`, os.Args[0])
+	assert.Equal(t, 7, got.code)
+	assert.Regexp(t, `rank 1 \(pid \d+\) exited with code 7\n$`, got.stderr)
+}
+
 func TestTwoLaunchersMakeOneJob(t *testing.T) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)

@@ -94,10 +94,14 @@ func TestChannelGivesAllThatWasSentBeforeItsEnd(t *testing.T) {
 	send(message{Blame: new(1)})
 	require.NoError(t, inherited.Close())
 	send(message{Blame: new(2)})
-	send(message{Blame: new(3)})
-	assert.ElementsMatch(t, []int{1, 2, 3}, heard(t, c))
+	const many = maxMessage // which take several reads
+	_, err := dial(t, c).Write([]byte(strings.Repeat(`{"blame":3}`+"\n", many)))
+	require.NoError(t, err)
+	peers := heard(t, c)
+	assert.Len(t, peers, 2+many)
+	assert.Subset(t, peers, []int{1, 2, 3})
 
-	_, err := net.Dial("unix", c.address.name)
+	_, err = net.Dial("unix", c.address.name)
 	assert.ErrorIs(t, err, syscall.ECONNREFUSED)
 }
 
