@@ -33,7 +33,7 @@ type Accelerator struct {
 	failed   bool // Run has an error to return
 	group    *dist.Group
 	strategy Strategy
-	can      Capabilities
+	can      abilities
 	scaler   *amp.GradScaler
 
 	models         []any
@@ -74,7 +74,8 @@ func (a *Accelerator) start(ctx context.Context, config Config) error {
 	if err != nil {
 		return err
 	}
-	if a.launched = job.Launcher != ""; config.Ranks > 1 && !a.launched {
+	a.launched = job.Launcher != ""
+	if config.Ranks > 1 && !a.launched {
 		return fmt.Errorf("Config.Ranks is %d, but only Run can start ranks: use it, or `gallop launch`", config.Ranks)
 	}
 	a.logger = track.NewLogger(cmp.Or(config.Logger, slog.Default()).Handler(), job.Rank, job.WorldSize)
@@ -102,7 +103,7 @@ func (a *Accelerator) start(ctx context.Context, config Config) error {
 	}
 	a.closers = append(a.closers, a.strategy.Close, a.metrics.close, a.stop.close)
 
-	if a.gradientsAreSplit() && config.Scaler.ReduceOverflow == nil {
+	if a.can.gradientsAreSharded() && config.Scaler.ReduceOverflow == nil {
 		config.Scaler.ReduceOverflow = func(ctx context.Context, flag *torch.Tensor) error {
 			return a.group.AllReduce(ctx, flag, dist.Max)
 		}
@@ -160,14 +161,10 @@ func (a *Accelerator) chooseStrategy(strategy Strategy, size int) error {
 	default:
 		a.strategy = Local()
 	}
-	if s, ok := a.strategy.(AvailabilityChecker); ok {
-		if err := s.CheckAvailable(a.device); err != nil {
-			return fmt.Errorf("the strategy %T is not available: %w", s, err)
-		}
+	if err := ability[AvailabilityChecker](a.strategy, plain{}).CheckAvailable(a.device); err != nil {
+		return fmt.Errorf("the strategy %T is not available: %w", a.strategy, err)
 	}
-	if s, ok := a.strategy.(CapabilityReporter); ok {
-		a.can = s.Capabilities()
-	}
+	a.can = abilitiesOf(a.strategy)
 	if a.can.NoMixedPrecision && a.precision != amp.Float32 {
 		return fmt.Errorf("the strategy %T cannot train in %v: use fp32", a.strategy, a.precision)
 	}

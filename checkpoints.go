@@ -48,13 +48,14 @@ func (c *Checkpoints) open(ctx context.Context) error {
 	}
 	var store CheckpointStore
 	var err error
-	if s, ok := c.a.strategy.(CheckpointOpener); ok {
-		store, err = s.OpenCheckpoints(ctx, c.location, c.options...)
+	if opener := c.a.can.opener; opener != nil {
+		store, err = opener.OpenCheckpoints(ctx, c.location, c.options...)
 	} else {
 		store, err = checkpoint.Open(ctx, c.a.group, c.location, c.options...)
 	}
 	if err == nil {
-		c.store, c.a.closers = store, append(c.a.closers, store.Close)
+		c.store = store
+		c.a.closers = append(c.a.closers, store.Close)
 		c.warnOfUnsavedSchedulers()
 	}
 	return err

@@ -86,10 +86,7 @@ func (a *Accelerator) PrepareForInference(ctx context.Context, model any) error 
 			return err
 		}
 		nn.Eval(model)
-		if s, ok := a.strategy.(InferencePreparer); ok {
-			return s.PrepareForInference(ctx, model)
-		}
-		return nil
+		return a.can.PrepareForInference(ctx, model)
 	})
 	if err != nil {
 		return fmt.Errorf("preparing the model %T for inference: %w", model, err)
@@ -98,9 +95,7 @@ func (a *Accelerator) PrepareForInference(ctx context.Context, model any) error 
 }
 
 func (a *Accelerator) place(model any) error {
-	if s, ok := a.strategy.(ModelPlacer); !ok {
-		nn.To(model, a.device)
-	} else if err := s.PlaceModel(model, a.device); err != nil {
+	if err := a.can.PlaceModel(model, a.device); err != nil {
 		return err
 	}
 	if a.precision != amp.Float8 {
@@ -131,10 +126,8 @@ func (a *Accelerator) prepareOptimizer(ctx context.Context, opt optim.Optimizer)
 			return fmt.Errorf("its parameter %s is in no prepared model: pass that model to Prepare too", p.Name)
 		}
 	}
-	if s, ok := a.strategy.(OptimizerPreparer); ok {
-		if err := s.PrepareOptimizer(ctx, opt); err != nil {
-			return err
-		}
+	if err := a.can.PrepareOptimizer(ctx, opt); err != nil {
+		return err
 	}
 	a.optimizers = append(a.optimizers, opt)
 	return nil
@@ -161,9 +154,7 @@ func PrepareLoader[B any](a *Accelerator, source data.Source[B], config data.Con
 		err := a.group.AllReduceFloats(ctx, flag, dist.Max)
 		return flag[0] != 0, err
 	}
-	if s, ok := a.strategy.(BatchSizeObserver); ok {
-		s.ObserveBatchSize(config.BatchSize)
-	}
+	a.can.ObserveBatchSize(config.BatchSize)
 	return data.NewLoader(source, config)
 }
 

@@ -16,13 +16,7 @@ import (
 // must make the same change, or follow it with [Accelerator.SyncState].
 func (a *Accelerator) ChangeModel(ctx context.Context, model any, change func()) error {
 	return attempt.Do(func() (err error) {
-		torch.NoGrad(func() {
-			if s, ok := a.strategy.(ModelChanger); ok {
-				err = s.ChangeModel(ctx, model, change)
-			} else {
-				change()
-			}
-		})
+		torch.NoGrad(func() { err = a.can.ChangeModel(ctx, model, change) })
 		return err
 	})
 }
@@ -30,8 +24,7 @@ func (a *Accelerator) ChangeModel(ctx context.Context, model any, change func())
 // SyncState gives every rank rank 0's state of some models, optimizers or other
 // [checkpoint.Stateful] parts, and returns when they have it.
 func (a *Accelerator) SyncState(ctx context.Context, parts ...any) error {
-	syncer, ok := a.strategy.(StateSyncer)
-	if !ok {
+	if a.can.syncer == nil {
 		if a.can.ModelParallel {
 			return fmt.Errorf("SyncState: under the strategy %T each rank has its own part of the model", a.strategy)
 		}
@@ -44,7 +37,7 @@ func (a *Accelerator) SyncState(ctx context.Context, parts ...any) error {
 	}
 	var waits []func(context.Context) error
 	for _, part := range parts {
-		waits = append(waits, syncer.SyncState(ctx, part))
+		waits = append(waits, a.can.syncer.SyncState(ctx, part))
 	}
 	var err error
 	for _, wait := range waits {
@@ -70,7 +63,7 @@ func (a *Accelerator) stateOf(ctx context.Context, part any) checkpoint.Stateful
 	switch part := part.(type) {
 	case optim.Optimizer:
 		s = part
-		if extractor, ok := a.strategy.(StateExtractor); ok && a.isPrepared(part) {
+		if extractor := a.can.extractor; extractor != nil && a.isPrepared(part) {
 			s = stateFuncs{
 				func() (torch.State, error) { return extractor.ExtractState(ctx, part) },
 				func(state torch.State) error { return extractor.ReplaceState(ctx, part, state) },

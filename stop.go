@@ -40,7 +40,8 @@ func (s *stopRequest) listen(a *Accelerator) {
 				os.Exit(128 + int(syscall.SIGINT))
 			}
 			interrupted = interrupted || received == syscall.SIGINT
-			if s.signalled.Store(true); !s.asked.Swap(true) {
+			s.signalled.Store(true)
+			if !s.asked.Swap(true) {
 				a.logger.Warn("stopping after this update, with a checkpoint", "signal", received.String())
 			}
 		}

@@ -12,6 +12,9 @@ import (
 // Strategy is how ranks train together. [Local] is one, package ddp has two more, and a program may
 // bring its own. A strategy takes over more of a run by also implementing any of the other
 // interfaces here; where it does not, the Accelerator does the plain thing.
+//
+// A strategy that wraps another keeps the abilities that it does not implement itself: see
+// [StrategyAs].
 type Strategy interface {
 	// Start is called once. The group gives the ranks, the sizes and the collectives, and is closed
 	// after the strategy.
@@ -80,7 +83,7 @@ type GradZeroer interface {
 	ZeroGrad(opt optim.Optimizer)
 }
 
-// GradientSharder is a [Strategy] that may leave each rank's optimizers with only their own share of
+// GradientSharder is a [Strategy] that may leave each rank's optimizers with only their own shard of
 // the gradients. The gradient norm and the overflow flag are then reduced across ranks.
 type GradientSharder interface {
 	ShardsGradients() bool
@@ -119,9 +122,4 @@ type CheckpointStore interface {
 	Due(step int) bool
 	Wait(ctx context.Context) error
 	Close() error
-}
-
-func (a *Accelerator) gradientsAreSplit() bool {
-	s, ok := a.strategy.(GradientSharder)
-	return a.can.ModelParallel || ok && s.ShardsGradients()
 }

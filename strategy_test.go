@@ -85,9 +85,32 @@ func (s *spy) OpenCheckpoints(ctx context.Context, location string, options ...c
 	return checkpoint.Open(ctx, s.group, location, options...)
 }
 
+type embedding struct{ gallop.Strategy }
+
+// delegating names the strategy that it wraps, since it embeds another.
+type delegating struct {
+	gallop.Strategy
+	inner gallop.Strategy
+}
+
+func (d *delegating) Unwrap() gallop.Strategy { return d.inner }
+
+var wrappings = map[string]func(gallop.Strategy) gallop.Strategy{
+	"bare":      func(s gallop.Strategy) gallop.Strategy { return s },
+	"embedded":  func(s gallop.Strategy) gallop.Strategy { return struct{ gallop.Strategy }{s} },
+	"promoted":  func(s gallop.Strategy) gallop.Strategy { return &struct{ *embedding }{&embedding{s}} },
+	"unwrapped": func(s gallop.Strategy) gallop.Strategy { return &delegating{&delegating{Strategy: s}, embedding{s}} },
+}
+
 func TestAUsersStrategyIsAskedForEverything(t *testing.T) {
+	for name, wrap := range wrappings {
+		t.Run(name, func(t *testing.T) { askForEverything(t, wrap) })
+	}
+}
+
+func askForEverything(t *testing.T, wrap func(gallop.Strategy) gallop.Strategy) {
 	s := &spy{}
-	run(t, gallop.Config{Strategy: s}, func(ctx context.Context, acc *gallop.Accelerator) {
+	run(t, gallop.Config{Strategy: wrap(s)}, func(ctx context.Context, acc *gallop.Accelerator) {
 		model, opt := prepareLine(ctx, t, acc, 1)
 		teacher := nn.NewDropout(0.5)
 		require.NoError(t, acc.PrepareForInference(ctx, teacher))
@@ -106,6 +129,49 @@ func TestAUsersStrategyIsAskedForEverything(t *testing.T) {
 	}, s.calls)
 }
 
+// countingSteps has one ability of its own, which it passes on.
+type countingSteps struct {
+	gallop.Strategy
+	steps int
+}
+
+func (c *countingSteps) Step(ctx context.Context, opt optim.Optimizer, update func()) error {
+	c.steps++
+	inner, _ := gallop.StrategyAs[gallop.Stepper](c.Strategy)
+	return inner.Step(ctx, opt, update)
+}
+
+func TestAWrappedShardedStrategyTrains(t *testing.T) {
+	ranks.Run(t, 2, func(t *testing.T) {
+		counter := &countingSteps{Strategy: embedding{ddp.NewShardedStrategy(ddp.Config{})}}
+		run(t, gallop.Config{Strategy: struct{ gallop.Strategy }{counter}}, func(ctx context.Context, acc *gallop.Accelerator) {
+			model, opt := prepareLine(ctx, t, acc, 2)
+			gradient := []float32{2 + 2*float32(acc.Rank()), 4}
+			for range 2 {
+				require.Equal(t, 5.0, step(ctx, t, acc, opt, [][]float32{gradient}, model.loss, gallop.ClipNorm(10)).GradNorm.Item())
+			}
+			require.Equal(t, []float64{-6, -8}, model.weights())
+			require.Equal(t, 2, counter.steps)
+			require.NoError(t, acc.Barrier(ctx))
+		})
+	})
+}
+
+func TestWhereAChainOfStrategiesEnds(t *testing.T) {
+	cycle := &delegating{}
+	cycle.inner = cycle
+	for name, s := range map[string]gallop.Strategy{
+		"Unwrap gives nil": &delegating{Strategy: &spy{}},
+		"nothing embedded": embedding{},
+		"a nil pointer":    struct{ *embedding }{},
+		"a cycle":          cycle,
+		"no strategy":      nil,
+	} {
+		_, found := gallop.StrategyAs[gallop.Stepper](s)
+		require.False(t, found, name)
+	}
+}
+
 func TestWhatAStrategyCannotDoIsAnError(t *testing.T) {
 	for want, s := range map[string]*spy{
 		"not available: no TPU": {missing: errors.New("no TPU")},
@@ -114,7 +180,7 @@ func TestWhatAStrategyCannotDoIsAnError(t *testing.T) {
 		"cannot clip":           {can: gallop.Capabilities{NoClipping: true}},
 		`"late" to be prepared`: {can: gallop.Capabilities{PrepareBeforeLoad: true}},
 	} {
-		config := gallop.Config{Strategy: s, Precision: amp.BFloat16, Device: new(torch.CPU)}
+		config := gallop.Config{Strategy: embedding{s}, Precision: amp.BFloat16, Device: new(torch.CPU)}
 		require.ErrorContains(t, gallop.Run(t.Context(), config, func(ctx context.Context, acc *gallop.Accelerator) error {
 			model, opt := prepareLine(ctx, t, acc, 1)
 			if _, err := gallop.TrainStep(ctx, acc, opt, [][]float32{{1}, {3}}, model.loss, gallop.ClipNorm(1)); err != nil {

@@ -134,9 +134,10 @@ func weigh[B any](ctx context.Context, a *Accelerator, window []B, counter any) 
 	})
 	sum := []float64{0}
 	for _, weight := range weights {
-		if sum[0] += weight; weight < 0 {
+		if weight < 0 {
 			return nil, 0, fmt.Errorf("WeightBy counted %v in a batch", weight)
 		}
+		sum[0] += weight
 	}
 	err = a.group.AllReduceFloats(ctx, sum, dist.Average)
 	return weights, sum[0], err
@@ -160,7 +161,7 @@ func accumulate[B any](ctx context.Context, a *Accelerator, window []B, loss fun
 			continue
 		}
 		// The scope ends before the backward pass, which can then free each activation as it goes.
-		share := torch.Tidy(func() (mean *torch.Tensor) {
+		weighted := torch.Tidy(func() (mean *torch.Tensor) {
 			a.Autocast(func() { mean = loss(batch) })
 			switch {
 			case mean == nil:
@@ -172,18 +173,19 @@ func accumulate[B any](ctx context.Context, a *Accelerator, window []B, loss fun
 			}
 			return mean.To() // a handle of our own
 		})
-		if share == nil {
+		if weighted == nil {
 			return nil, errors.New("the loss function returned nil")
 		}
 		if i == last {
-			err = a.Backward(ctx, share)
+			err = a.Backward(ctx, weighted)
 		} else {
-			err = a.NoSync(func() error { return a.Backward(ctx, share) })
+			err = a.NoSync(func() error { return a.Backward(ctx, weighted) })
 		}
 		if err == nil {
-			sum = addLoss(sum, share)
+			sum = addLoss(sum, weighted)
 		}
-		if share.Free(); err != nil {
+		weighted.Free()
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -191,12 +193,12 @@ func accumulate[B any](ctx context.Context, a *Accelerator, window []B, loss fun
 }
 
 // addLoss replaces sum, which may be nil.
-func addLoss(sum, share *torch.Tensor) *torch.Tensor {
+func addLoss(sum, weighted *torch.Tensor) *torch.Tensor {
 	if sum == nil { // a copy, as the mean of some losses keeps the memory of all their terms
-		return torch.Tidy(func() *torch.Tensor { return share.Detach().Clone() })
+		return torch.Tidy(func() *torch.Tensor { return weighted.Detach().Clone() })
 	}
 	defer sum.Free()
-	return torch.Tidy(func() *torch.Tensor { return sum.To(widen(sum.DType())).Add(share.Detach()) })
+	return torch.Tidy(func() *torch.Tensor { return sum.To(widen(sum.DType())).Add(weighted.Detach()) })
 }
 
 func widen(dtype torch.DType) torch.DType {

@@ -29,7 +29,9 @@ type update struct {
 
 func (u *update) unfinished() bool { return u.begun || len(u.unsynced) > 0 }
 
-func (u *update) end() { u.begun, u.unscaled, u.earlier, u.dropped = false, u.unscaled[:0], 0, nil }
+func (u *update) end() {
+	*u = update{noSync: u.noSync, unsynced: u.unsynced, unscaled: u.unscaled[:0]}
+}
 
 // Autocast runs a forward pass and its loss in the run's precision, on this goroutine. To switch it
 // off for a part, use [amp.Autocast] with [amp.Float32].
@@ -49,7 +51,10 @@ func (a *Accelerator) NoSync(f func() error) (err error) {
 // [Accelerator.NoSync] averages them across ranks. A rank that has no data passes nil.
 func (a *Accelerator) Backward(ctx context.Context, loss *torch.Tensor) error {
 	u := &a.update
-	if u.begun, u.earlier, u.unsynced = true, len(u.unscaled), u.unsynced[:0]; u.noSync {
+	u.begun = true
+	u.earlier = len(u.unscaled)
+	u.unsynced = u.unsynced[:0]
+	if u.noSync {
 		u.unsynced = append(u.unsynced, a.optimizers...)
 	}
 	return attempt.Do(func() error {
@@ -63,11 +68,7 @@ func (a *Accelerator) Backward(ctx context.Context, loss *torch.Tensor) error {
 
 // ZeroGrad drops the gradients of an optimizer's parameters.
 func (a *Accelerator) ZeroGrad(opt optim.Optimizer) {
-	if s, ok := a.strategy.(GradZeroer); ok {
-		s.ZeroGrad(opt)
-	} else {
-		optim.ZeroGrad(opt)
-	}
+	a.can.ZeroGrad(opt)
 	u := &a.update
 	u.unsynced = slices.DeleteFunc(u.unsynced, func(other optim.Optimizer) bool { return other == opt })
 	if a.scaler.Enabled() && slices.Contains(u.unscaled, opt) && !slices.Contains(u.dropped, opt) {
@@ -126,7 +127,7 @@ func (a *Accelerator) ClipGradNorm(ctx context.Context, opt optim.Optimizer, lim
 		norm = torch.Tidy(func() *torch.Tensor {
 			params := optim.Parameters(opt)
 			norm := optim.GradNorm(params, 2)
-			if a.gradientsAreSplit() {
+			if a.can.gradientsAreSharded() {
 				square := norm.To(a.device, torch.Float32).Square()
 				if err = a.group.AllReduce(ctx, square, dist.Sum); err != nil {
 					return nil
@@ -158,10 +159,8 @@ func (a *Accelerator) Step(ctx context.Context, opt optim.Optimizer) (outcome am
 		return outcome, err
 	}
 	err = attempt.Do(func() (err error) {
-		step := func() { outcome, err = a.scaler.Step(ctx, opt) }
-		if s, ok := a.strategy.(Stepper); !ok {
-			step()
-		} else if strategyErr := s.Step(ctx, opt, step); err == nil {
+		strategyErr := a.can.Step(ctx, opt, func() { outcome, err = a.scaler.Step(ctx, opt) })
+		if err == nil {
 			err = strategyErr
 		}
 		for _, scheduler := range a.schedulers {

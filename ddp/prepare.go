@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/gallop-ml/gallop/internal/distbridge"
-	"github.com/gallop-ml/gallop/internal/hook"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
@@ -133,11 +132,22 @@ func (e *engine) prepareReplica(ctx context.Context, model any) error {
 func (p *prepared) sparse() []bool {
 	sparse := make([]bool, len(p.params))
 	for _, module := range nn.Modules(p.model) {
-		if at, ok := p.places[identity(hook.SparseWeight(module))]; ok {
+		if at, ok := p.places[identity(sparseWeight(module))]; ok {
 			sparse[at] = true
 		}
 	}
 	return sparse
+}
+
+// sparseWeight returns a module's parameter that gets a sparse gradient, or nil.
+func sparseWeight(module any) *torch.Tensor {
+	if e, ok := module.(*nn.Embedding); ok && e.Sparse() {
+		return e.Weight
+	}
+	if e, ok := module.(*nn.EmbeddingBag); ok && e.Sparse() {
+		return e.Weight
+	}
+	return nil
 }
 
 func sparseFacts(p *prepared) []fact {

@@ -7,7 +7,6 @@ import (
 	"slices"
 
 	"github.com/gallop-ml/gallop/internal/attempt"
-	"github.com/gallop-ml/gallop/internal/hook"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
@@ -80,7 +79,9 @@ func (s *ShardedStrategy) PrepareOptimizer(ctx context.Context, opt optim.Optimi
 		if e.alone() || s.find(opt) != nil {
 			return nil
 		}
-		o := &shardedOptimizer{Optimizer: opt, groups: slices.Clone(opt.Groups()), elementwise: hook.Elementwise(opt)}
+		// A type that embeds a Standard has its methods, but may do more in its own Step.
+		standard, isStandard := opt.(*optim.Standard)
+		o := &shardedOptimizer{Optimizer: opt, groups: slices.Clone(opt.Groups()), elementwise: isStandard && standard.Elementwise()}
 		var facts []fact
 		err := torch.Try(func() { facts = s.survey(o) })
 		if err := agree(ctx, e.group, facts, err); err != nil {

@@ -27,6 +27,4 @@ var (
 	SetLinear func(layer any, hook Linear)
 	// SetBatchNorm sets the hook of an *nn.BatchNorm.
 	SetBatchNorm func(layer any, hook BatchNorm)
-	// SparseWeight returns the parameter of any module that gets a sparse gradient, or nil.
-	SparseWeight func(module any) *torch.Tensor
 )

@@ -3,7 +3,6 @@ package nn
 import (
 	"slices"
 
-	"github.com/gallop-ml/gallop/internal/hook"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/aten"
@@ -44,18 +43,6 @@ func (l *lookup) limitNorm(weight, indices *torch.Tensor) {
 	}
 }
 
-func init() {
-	hook.SparseWeight = func(module any) *torch.Tensor {
-		if e, ok := module.(*Embedding); ok && e.lookup.sparse {
-			return e.Weight
-		}
-		if e, ok := module.(*EmbeddingBag); ok && e.lookup.sparse {
-			return e.Weight
-		}
-		return nil
-	}
-}
-
 // Embedding looks up rows of a table.
 type Embedding struct {
 	Weight *torch.Tensor // [count, size]
@@ -73,6 +60,9 @@ func NewEmbedding(count, size int, options ...Option) *Embedding {
 }
 
 var opEmbedding = native.NewOp("aten::embedding")
+
+// Sparse reports whether the weight gets a sparse gradient.
+func (e *Embedding) Sparse() bool { return e.lookup.sparse }
 
 // Forward maps integer indices of shape [...] to rows of shape [..., size].
 func (e *Embedding) Forward(indices *torch.Tensor) *torch.Tensor {
@@ -117,6 +107,9 @@ func NewEmbeddingBag(count, size int, options ...Option) *EmbeddingBag {
 }
 
 var opEmbeddingBag = native.NewOp("aten::embedding_bag.padding_idx")
+
+// Sparse reports whether the weight gets a sparse gradient.
+func (e *EmbeddingBag) Sparse() bool { return e.lookup.sparse }
 
 // Forward returns [bags, size]. Indices are [bags, length] with nil offsets, or flat with the offset
 // at which each bag starts. A sum takes [WithWeight], of the indices' shape.

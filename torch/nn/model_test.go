@@ -309,11 +309,10 @@ func TestHooksReplaceTheArithmetic(t *testing.T) {
 }
 
 func TestSparseWeightsCanBeFound(t *testing.T) {
-	table, bag := nn.NewEmbedding(2, 2, nn.WithSparse(true)), nn.NewEmbeddingBag(2, 2, nn.WithSparse(true))
-	assert.Same(t, table.Weight, hook.SparseWeight(table))
-	assert.Same(t, bag.Weight, hook.SparseWeight(bag))
-	assert.Nil(t, hook.SparseWeight(nn.NewEmbedding(2, 2)))
-	assert.Nil(t, hook.SparseWeight(dense()))
+	assert.True(t, nn.NewEmbedding(2, 2, nn.WithSparse(true)).Sparse())
+	assert.True(t, nn.NewEmbeddingBag(2, 2, nn.WithSparse(true)).Sparse())
+	assert.False(t, nn.NewEmbedding(2, 2).Sparse())
+	assert.False(t, nn.NewEmbeddingBag(2, 2).Sparse())
 }
 
 func TestSequentialFreesOnlyWhatItsLayersMade(t *testing.T) {

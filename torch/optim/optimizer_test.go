@@ -9,7 +9,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/gallop-ml/gallop/internal/hook"
 	"github.com/gallop-ml/gallop/internal/testing/oracle"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/optim"
@@ -142,8 +141,8 @@ func TestRuleCanRebuildAnOptimizer(t *testing.T) {
 	train(mine, 0, 5)
 	train(builtIn, 0, 5)
 	oracle.CloseDicts(t, snapshot(t, builtIn), snapshot(t, mine), 1e-13)
-	assert.True(t, hook.Elementwise(builtIn))
-	assert.False(t, hook.Elementwise(mine), "a rule may look at a whole parameter")
+	assert.True(t, builtIn.Elementwise())
+	assert.False(t, mine.Elementwise(), "a rule may look at a whole parameter")
 }
 
 func TestBadInputIsNamed(t *testing.T) {

@@ -5,7 +5,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/gallop-ml/gallop/internal/hook"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 )
@@ -51,13 +50,6 @@ type algorithm struct {
 	takesSparse func(g *Group) bool
 }
 
-func init() {
-	hook.Elementwise = func(opt any) bool {
-		o, ok := opt.(*Standard)
-		return ok && !o.mixes
-	}
-}
-
 func newStandard(a algorithm, params []torch.NamedTensor, lr float64, options []Option) *Standard {
 	if len(params) == 0 {
 		native.Fail("%s: there are no parameters to train: are the model's layers in exported fields?", a.name)
@@ -94,6 +86,11 @@ func (o *Standard) AddGroup(params []torch.NamedTensor, lr float64, options ...O
 
 // Groups returns the live groups, in the order they were added.
 func (o *Standard) Groups() []*Group { return slices.Clip(o.groups) }
+
+// Elementwise reports whether each element's update is known to depend on that element alone, so that
+// a strategy may shard a parameter at any point. It is for PyTorch's rules, and not for a [Rule] of
+// your own, which may look at a parameter as a whole.
+func (o *Standard) Elementwise() bool { return !o.mixes }
 
 func (o *Standard) must(err error) {
 	if err != nil {
