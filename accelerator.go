@@ -12,8 +12,8 @@ import (
 	"github.com/gallop-ml/gallop/amp"
 	"github.com/gallop-ml/gallop/ddp"
 	"github.com/gallop-ml/gallop/internal/attempt"
+	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/internal/native"
-	"github.com/gallop-ml/gallop/internal/transfer"
 	"github.com/gallop-ml/gallop/rng"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/cuda"
@@ -112,7 +112,7 @@ func (a *Accelerator) start(ctx context.Context, config Config) error {
 		return err
 	}
 	rng.Seed(a.seed)
-	return transfer.Agree(ctx, a.group, a.openLogDir(config.LogDir))
+	return (*comm.Group)(a.group).Agree(ctx, a.openLogDir(config.LogDir))
 }
 
 // join meets the other ranks, which is also what settles the device.

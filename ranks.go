@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/gallop-ml/gallop/internal/attempt"
-	"github.com/gallop-ml/gallop/internal/transfer"
+	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
 )
@@ -141,7 +141,7 @@ func (a *Accelerator) MainFirst(ctx context.Context, f func() error) error {
 		if mine {
 			err = attempt.Do(f)
 		}
-		if err := transfer.Agree(ctx, a.group, err); err != nil {
+		if err := (*comm.Group)(a.group).Agree(ctx, err); err != nil {
 			return err
 		}
 	}

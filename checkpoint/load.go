@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/gallop-ml/gallop/internal/attempt"
+	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/internal/storage"
-	"github.com/gallop-ml/gallop/internal/transfer"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
 )
@@ -97,7 +97,7 @@ func load(ctx context.Context, g *dist.Group, folder storage.Folder, state State
 		}
 		loaded := map[string]torch.State{}
 		for _, name := range names {
-			if loaded[name], err = transfer.Broadcast(ctx, g, parts[name].State); err != nil {
+			if loaded[name], err = (*comm.Group)(g).BroadcastState(ctx, parts[name].State); err != nil {
 				return err
 			}
 		}

@@ -9,14 +9,14 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/gallop-ml/gallop/internal/transfer"
+	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
 	"github.com/gallop-ml/gallop/torch/weights"
 )
 
 func agree(ctx context.Context, g *dist.Group, mine error) error {
-	return transfer.Agree(ctx, g, mine, ErrDamaged, ErrNewerFormat, ErrInUse, errNotJSON)
+	return (*comm.Group)(g).Agree(ctx, mine, ErrDamaged, ErrNewerFormat, ErrInUse, errNotJSON)
 }
 
 // agreeOnCall is agree that also fails if the ranks describe their calls differently.

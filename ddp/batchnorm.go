@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"sync/atomic"
 
-	"github.com/gallop-ml/gallop/internal/distbridge"
+	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/internal/hook"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
@@ -63,8 +63,8 @@ func (b *batchNorm) context() context.Context {
 
 func (b *batchNorm) forward(x, weight, bias, runningMean, runningVar *torch.Tensor, momentum, eps float64) *torch.Tensor {
 	var results native.Values
-	err := distbridge.Guard(b.context(), b.group, "SyncBatchNorm", func() (err error) {
-		results, err = syncBatchNorm.Try(distbridge.Object(b.group), x, weight, bias, runningMean, runningVar, momentum, eps)
+	err := (*comm.Group)(b.group).Guard(b.context(), "SyncBatchNorm", func() (err error) {
+		results, err = syncBatchNorm.Try((*comm.Group)(b.group).Object(), x, weight, bias, runningMean, runningVar, momentum, eps)
 		return err
 	})
 	if err != nil {

@@ -8,7 +8,7 @@ import (
 	"sync"
 
 	"github.com/gallop-ml/gallop/internal/attempt"
-	"github.com/gallop-ml/gallop/internal/distbridge"
+	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
@@ -92,7 +92,7 @@ func (e *engine) do(method string, f func() error) (err error) {
 
 // together runs f, in which ranks wait for each other. If it fails here, they must stop waiting.
 func (e *engine) together(ctx context.Context, call string, f func()) error {
-	err := distbridge.Guard(ctx, e.group, call, func() error { return torch.Try(f) })
+	err := (*comm.Group)(e.group).Guard(ctx, call, func() error { return torch.Try(f) })
 	if err != nil && e.group.Size() > 1 {
 		e.group.Abort(err)
 	}
@@ -114,11 +114,11 @@ func (e *engine) backward(ctx context.Context, loss *torch.Tensor, sync bool) er
 			e.broadcastBuffers(reduced)
 		}
 		if sync {
-			endBackward.Call(distbridge.Object(e.group))
+			endBackward.Call((*comm.Group)(e.group).Object())
 		}
 	}
 	if !sync && e.batchNorm == nil && !e.asPyTorch {
-		return distbridge.Guard(ctx, e.group, "gradient accumulation", func() error { return torch.Try(pass) })
+		return (*comm.Group)(e.group).Guard(ctx, "gradient accumulation", func() error { return torch.Try(pass) })
 	}
 	err := e.together(ctx, "gradient reduction", pass)
 	if e.batchNorm != nil {
@@ -132,7 +132,7 @@ func (e *engine) broadcastBuffers(reduced native.Values) {
 	var done []*prepared
 	for i := range reduced {
 		if model := e.owners[reduced.Int(i)]; model.sharesBuffers && !slices.Contains(done, model) {
-			broadcast.Call(distbridge.Object(e.group), model.divergingBuffers())
+			broadcast.Call((*comm.Group)(e.group).Object(), model.divergingBuffers())
 			done = append(done, model)
 		}
 	}
@@ -143,7 +143,7 @@ func (e *engine) beforePyTorchPass(sync bool) {
 	for i, model := range e.owners {
 		pytorchRebuild.Call(e.synchronizers[i])
 		if model.sharesBuffers && !model.accumulating {
-			pytorchBroadcast.Call(distbridge.Object(e.group), model.divergingBuffers())
+			pytorchBroadcast.Call((*comm.Group)(e.group).Object(), model.divergingBuffers())
 		}
 		model.accumulating = !sync
 	}
@@ -157,7 +157,7 @@ func (e *engine) synchronizer(constructor *native.Func, model *prepared, params 
 		names[i] = p.Name
 	}
 	results := constructor.Call(append([]any{
-		distbridge.Object(e.group), model.name, names, tensorsOf(params),
+		(*comm.Group)(e.group).Object(), model.name, names, tensorsOf(params),
 		e.config.bucketBytes(), e.config.search(), wireDTypes[e.config.Compression],
 	}, more...)...)
 	e.synchronizers, e.owners = append(e.synchronizers, results.Object(0)), append(e.owners, model)

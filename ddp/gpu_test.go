@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gallop-ml/gallop/ddp"
-	"github.com/gallop-ml/gallop/internal/distbridge"
+	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/internal/testing/gpu"
 	"github.com/gallop-ml/gallop/internal/testing/oracle"
 	"github.com/gallop-ml/gallop/internal/testing/ranks"
@@ -121,9 +121,9 @@ func TestGPUOneRankReducesOverNCCL(t *testing.T) {
 
 // headers counts how often f makes this rank's host wait for the others'.
 func (r *rank) headers(f func()) int {
-	before := groupStatus.Call(distbridge.Object(r.Group)).Int(8)
+	before := groupStatus.Call((*comm.Group)(r.Group).Object()).Int(8)
 	f()
-	return groupStatus.Call(distbridge.Object(r.Group)).Int(8) - before
+	return groupStatus.Call((*comm.Group)(r.Group).Object()).Int(8) - before
 }
 
 func (r *rank) deep(blocks int) *nn.Sequential {

@@ -7,7 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gallop-ml/gallop/ddp"
-	"github.com/gallop-ml/gallop/internal/distbridge"
+	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/internal/testing/oracle"
 	"github.com/gallop-ml/gallop/internal/testing/ranks"
@@ -186,9 +186,9 @@ var groupStatus = native.NewFunc("dist.status")
 
 // exchanges counts the collectives that f makes.
 func (r *rank) exchanges(f func()) int {
-	before := groupStatus.Call(distbridge.Object(r.Group)).Int(2)
+	before := groupStatus.Call((*comm.Group)(r.Group).Object()).Int(2)
 	f()
-	return groupStatus.Call(distbridge.Object(r.Group)).Int(2) - before
+	return groupStatus.Call((*comm.Group)(r.Group).Object()).Int(2) - before
 }
 
 // stepAlone makes the update of a job whose ranks had these losses between them.

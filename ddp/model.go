@@ -3,7 +3,7 @@ package ddp
 import (
 	"context"
 
-	"github.com/gallop-ml/gallop/internal/distbridge"
+	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
 )
@@ -28,7 +28,7 @@ func NewModel[M any](ctx context.Context, group *dist.Group, model M, config Con
 	if err := e.start(group); err != nil {
 		return nil, err
 	}
-	e.asPyTorch = distbridge.AsPyTorch(group)
+	e.asPyTorch = (*comm.Group)(group).AsPyTorch()
 	if err := e.do("NewModel", func() error { return e.prepareReplica(ctx, model) }); err != nil {
 		return nil, err
 	}

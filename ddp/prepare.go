@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/gallop-ml/gallop/internal/distbridge"
+	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
@@ -63,7 +63,7 @@ func (e *engine) prepare(ctx context.Context, model any, strategy string) (*prep
 	}
 
 	err = e.together(ctx, "copying rank 0's model", func() {
-		group, all := distbridge.Object(e.group), tensorsOf(slices.Concat(p.params, buffers))
+		group, all := (*comm.Group)(e.group).Object(), tensorsOf(slices.Concat(p.params, buffers))
 		if !e.asPyTorch {
 			broadcast.Call(group, all)
 			return

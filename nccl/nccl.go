@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/gallop-ml/gallop/internal/distbridge"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch/cuda"
 	"github.com/gallop-ml/gallop/torch/dist"
@@ -32,20 +31,16 @@ func Available() bool {
 	return err == nil && cuda.DeviceCount() > 0
 }
 
-// Config tunes a group's communicator. Zero values leave the choice to NCCL, which also reads its
-// own NCCL_* variables.
+// Config tunes a group's communicator. [dist.NCCLConfig] has the same fields, and describes them.
 type Config struct {
-	// HighPriority runs collectives on a stream that the GPU prefers to computation.
-	HighPriority bool
-	// MinCTAs and MaxCTAs bound the thread blocks that one collective takes from computation.
+	HighPriority     bool
 	MinCTAs, MaxCTAs int
-	// Network names the transport between hosts, such as "IB" or "Socket".
-	Network string
+	Network          string
 }
 
 // Configure returns a group's settings with these added, which apply if it uses NCCL. Its subgroups
 // inherit them.
 func Configure(group dist.Config, config Config) dist.Config {
-	distbridge.SetNCCL(&group, distbridge.NCCL(config))
+	group.NCCL = dist.NCCLConfig(config)
 	return group
 }

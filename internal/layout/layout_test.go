@@ -19,12 +19,12 @@ const module = "github.com/gallop-ml/gallop"
 var layers = [][]string{
 	{"cmd", "examples", "bench", "internal/testing", "internal/layout"},
 	{"."},
-	{"checkpoint", "track", "remote", "internal/transfer"},
+	{"checkpoint", "track", "remote"},
 	{"ddp", "amp", "data"},
 	{"nccl", "rng"},
-	{"torch/nn", "torch/optim", "torch/dist", "torch/cuda", "torch/weights"},
+	{"torch/nn", "torch/optim", "torch/dist", "torch/cuda", "torch/weights", "internal/comm"},
 	// Through these, the layers above share what they do not export. They need tensors.
-	{"internal/hook", "internal/distbridge", "internal/attempt"},
+	{"internal/hook", "internal/attempt"},
 	{"torch"},
 	{"internal"},
 	{"csrc"},

@@ -1,15 +1,11 @@
 package dist
 
 import (
-	"cmp"
-	"fmt"
 	"log/slog"
-	"os"
 	"time"
 
-	"github.com/gallop-ml/gallop/internal/distbridge"
+	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/torch"
-	"github.com/gallop-ml/gallop/torch/cuda"
 )
 
 // Backend says what carries a group's tensors.
@@ -34,7 +30,7 @@ type Config struct {
 	// Device is where this rank computes. NCCL needs it to be a CUDA device.
 	Device torch.Device
 
-	// ChooseDevice makes [Init] replace Device by [cuda.Choose] of the local rank, once the ranks
+	// ChooseDevice makes [Init] replace Device by [github.com/gallop-ml/gallop/torch/cuda.Choose] of the local rank, once the ranks
 	// have met. Until then the local rank may be a guess. [Group.Device] returns the choice.
 	ChooseDevice bool
 
@@ -53,84 +49,24 @@ type Config struct {
 	// Logger receives warnings. It defaults to [slog.Default].
 	Logger *slog.Logger
 
-	nccl        distbridge.NCCL
-	joinTimeout time.Duration
+	// NCCL applies if the group uses NCCL.
+	NCCL NCCLConfig
 }
 
-// resolved fills in the defaults.
-func (c Config) resolved() (Config, error) {
-	source := "Config.Backend"
-	if c.Backend == "" {
-		source, c.Backend = "GALLOP_BACKEND", cmp.Or(Backend(os.Getenv("GALLOP_BACKEND")), Auto)
-	}
-	if c.Backend != Auto && c.Backend != Gloo && c.Backend != NCCL {
-		return c, fmt.Errorf("%s=%q is not a backend; use auto, gloo or nccl", source, c.Backend)
-	}
-
-	switch checks := os.Getenv("GALLOP_CHECKS"); checks {
-	case "", "on":
-	case "off":
-		c.NoChecks = true
-	default:
-		return c, fmt.Errorf("GALLOP_CHECKS=%q is neither on nor off", checks)
-	}
-
-	if text := os.Getenv("GALLOP_TIMEOUT"); c.Timeout == 0 && text != "" {
-		var err error
-		if c.Timeout, err = time.ParseDuration(text); err != nil || c.Timeout <= 0 {
-			return c, fmt.Errorf("GALLOP_TIMEOUT=%q is not a positive duration, such as 90s or 10m", text)
-		}
-	}
-	if c.Timeout < 0 {
-		return c, fmt.Errorf("Config.Timeout is %v; it must be positive, or zero for the default", c.Timeout)
-	}
-	const longest = 365 * 24 * time.Hour // more would overflow libtorch's deadlines
-	c.Timeout = min(c.Timeout, longest)
-	c.joinTimeout = cmp.Or(c.Timeout, 5*time.Minute)
-	c.Timeout = cmp.Or(c.Timeout, 30*time.Minute)
-
-	if o := c.nccl; o.MinCTAs < 0 || o.MaxCTAs < 0 || o.MaxCTAs > 0 && o.MinCTAs > o.MaxCTAs {
-		return c, fmt.Errorf("NCCL's MinCTAs is %d and MaxCTAs is %d; they must be in order, or zero for no bound", o.MinCTAs, o.MaxCTAs)
-	}
-	if c.Logger == nil {
-		c.Logger = slog.Default()
-	}
-	if !c.ChooseDevice {
-		return c, nil
-	}
-	var err error
-	c.Device, err = cuda.Choose(0) // of the right type, which is all that matters until the ranks meet
-	return c, err
+// NCCLConfig tunes a group's NCCL communicator. Zero values leave the choice to NCCL, which also
+// reads its own NCCL_* variables.
+type NCCLConfig struct {
+	// HighPriority runs collectives on a stream that the GPU prefers to computation.
+	HighPriority bool
+	// MinCTAs and MaxCTAs bound the thread blocks that one collective takes from computation.
+	MinCTAs, MaxCTAs int
+	// Network names the transport between hosts, such as "IB" or "Socket".
+	Network string
 }
 
-func (c Config) asPyTorch() bool { return c.NoChecks && c.Backend != Auto }
-
-// wantsNCCL reports whether the group will use NCCL if it can.
-func (c Config) wantsNCCL() bool {
-	return c.Backend == NCCL || c.Backend == Auto && c.Device.Type() == "cuda"
-}
-
-// watchPeriod is how often the watchdog looks at the group.
-func (c Config) watchPeriod() time.Duration {
-	return min(max(c.Timeout/20, 10*time.Millisecond), 250*time.Millisecond)
-}
-
-// closingPatience is how long Close waits for the GPU.
-func (c Config) closingPatience() time.Duration { return min(30*time.Second, c.Timeout) }
-
-// firstWarning is how long a wait may last before it is reported.
-func (c Config) firstWarning() time.Duration { return min(30*time.Second, c.Timeout/4) }
-
-// networkPatience is how long a host may be out of reach before the network counts as cut.
-func (c Config) networkPatience() time.Duration {
-	return min(30*time.Second, max(2*time.Second, c.Timeout/4))
-}
-
-// libraryTimeout, in milliseconds, is the limit given to gloo, NCCL and the store. It is only a
-// net: the group's own comes first, since that one can name the rank.
-func (c Config) libraryTimeout() int64 { return (c.Timeout + 10*time.Second).Milliseconds() }
-
-// settings shows what all ranks must agree on.
-func (c Config) settings(size int) string {
-	return fmt.Sprintf("(world size %d, backend %s, checks %t, NCCL %t)", size, c.Backend, !c.NoChecks, c.wantsNCCL())
+func (c Config) comm() comm.Config {
+	return comm.Config{
+		Backend: string(c.Backend), Device: c.Device, ChooseDevice: c.ChooseDevice,
+		Timeout: c.Timeout, NoChecks: c.NoChecks, Logger: c.Logger, NCCL: comm.NCCLConfig(c.NCCL),
+	}
 }

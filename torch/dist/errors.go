@@ -1,62 +1,16 @@
 package dist
 
-import (
-	"errors"
-	"fmt"
-	"strconv"
-	"strings"
-)
+import "github.com/gallop-ml/gallop/internal/comm"
 
 // The ways in which a group fails, for [errors.Is]. On the rank whose context ended or that called
 // [Group.Abort], the error wraps that cause instead.
 var (
 	// ErrTimeout means that a rank did not make a call, or did not arrive, in time.
-	ErrTimeout = errors.New("timed out waiting for a rank")
+	ErrTimeout = comm.ErrTimeout
 	// ErrMismatch means that ranks made different calls.
-	ErrMismatch = errors.New("ranks made different calls")
+	ErrMismatch = comm.ErrMismatch
 	// ErrRankLost means that a rank died, left, gave up or could not be reached.
-	ErrRankLost = errors.New("a rank was lost")
+	ErrRankLost = comm.ErrRankLost
 	// ErrClosed means that this rank has closed the group.
-	ErrClosed = errors.New("the group is closed")
+	ErrClosed = comm.ErrClosed
 )
-
-// sharedKinds numbers the kinds that one rank reports to the others.
-var sharedKinds = []error{ErrRankLost, ErrTimeout, ErrMismatch}
-
-const nobody = -1
-
-// failure is why a group stopped working.
-type failure struct {
-	kind  error
-	text  string
-	blame int // a rank of the whole job, or nobody
-}
-
-func (f *failure) Error() string { return f.text }
-func (f *failure) Unwrap() error { return f.kind }
-
-func mismatch(calls string) *failure {
-	return &failure{ErrMismatch, "the ranks made different calls: " + calls, nobody}
-}
-
-// rankList names ranks in a sentence: "rank 1", "ranks 1, 2 and 5".
-func rankList(ranks []int) string {
-	const most = 8
-	var words []string
-	for _, rank := range ranks[:min(len(ranks), most)] {
-		words = append(words, strconv.Itoa(rank))
-	}
-	if len(ranks) > most {
-		words = append(words, fmt.Sprintf("%d more", len(ranks)-most))
-	}
-	if last := len(words) - 1; last > 0 {
-		return "ranks " + strings.Join(words[:last], ", ") + " and " + words[last]
-	}
-	return "rank " + strings.Join(words, "")
-}
-
-// firstLine drops the C++ stack that some of libtorch's messages carry.
-func firstLine(text string) string {
-	line, _, _ := strings.Cut(text, "\n")
-	return line
-}

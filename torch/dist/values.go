@@ -1,16 +1,10 @@
 package dist
 
 import (
-	"bytes"
 	"context"
-	"encoding/gob"
-	"errors"
-	"fmt"
 
-	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/comm"
 )
-
-var exchangeValues = native.NewFunc("dist.exchange_values")
 
 // BroadcastValue returns a copy of root's v on every rank, root included.
 //
@@ -18,68 +12,11 @@ var exchangeValues = native.NewFunc("dist.exchange_values")
 // pointer to a zero may arrive as nil, and types inside interfaces must be registered. A value that
 // cannot be encoded is an error on every rank, and leaves the group usable. Tensors are not values.
 func BroadcastValue[T any](ctx context.Context, g *Group, v T, root int) (T, error) {
-	var encoded []byte
-	if g.Rank() == root {
-		encoded = encode(v)
-	}
-	all, err := exchange[T](ctx, g, broadcastValue, root, encoded)
-	if err != nil {
-		var zero T
-		return zero, err
-	}
-	return all[0], nil
+	return comm.BroadcastValue(ctx, g.comm(), v, root)
 }
 
 // AllGatherValues returns a copy of every rank's v, in rank order. See [BroadcastValue] for what
 // can travel.
 func AllGatherValues[T any](ctx context.Context, g *Group, v T) ([]T, error) {
-	return exchange[T](ctx, g, allGatherValues, 0, encode(v))
-}
-
-// envelope lets gob carry nil, and carries the sender's error in place of a value.
-type envelope[T any] struct {
-	Value T
-	Error string
-}
-
-func encode[T any](v T) (encoded []byte) {
-	var buffer bytes.Buffer
-	err := func() (err error) {
-		defer func() { // gob panics at some nil pointers, and the other ranks are waiting
-			if r := recover(); r != nil {
-				err = fmt.Errorf("%v", r)
-			}
-		}()
-		return gob.NewEncoder(&buffer).Encode(envelope[T]{Value: v})
-	}()
-	if err != nil {
-		buffer.Reset()
-		_ = gob.NewEncoder(&buffer).Encode(struct{ Error string }{err.Error()}) // a string always encodes
-	}
-	return buffer.Bytes()
-}
-
-func exchange[T any](ctx context.Context, g *Group, kind kind, root int, encoded []byte) ([]T, error) {
-	var all native.Values
-	err := g.call(ctx, kind, exchangeValues, func(c *native.Call) {
-		c.Int(int(kind))
-		c.Int(root)
-		c.Value(encoded)
-	}, func(c *native.Call) { all = c.Next().(native.Values) })
-	if err != nil {
-		return nil, err
-	}
-	values := make([]T, len(all))
-	for i := range all {
-		var e envelope[T]
-		err := gob.NewDecoder(bytes.NewBufferString(all.String(i))).Decode(&e)
-		if e.Error != "" {
-			err = errors.New(e.Error)
-		}
-		if err != nil {
-			return nil, fmt.Errorf("dist: %v: rank %d's value cannot travel as %T: %w", kind, g.m.ranks[root+i], e.Value, err)
-		}
-		values[i] = e.Value
-	}
-	return values, nil
+	return comm.AllGatherValues(ctx, g.comm(), v)
 }

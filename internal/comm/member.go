@@ -1,4 +1,4 @@
-package dist
+package comm
 
 import (
 	"context"
@@ -9,8 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/gallop-ml/gallop/internal/comm/monitor"
 	"github.com/gallop-ml/gallop/internal/launch"
-	"github.com/gallop-ml/gallop/internal/monitor"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 )

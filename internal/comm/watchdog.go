@@ -1,11 +1,11 @@
-package dist
+package comm
 
 import (
 	"fmt"
 	"strings"
 	"time"
 
-	"github.com/gallop-ml/gallop/internal/monitor"
+	"github.com/gallop-ml/gallop/internal/comm/monitor"
 )
 
 // departureGrace is how long an operation may go on after a rank in it has died. The rank may have

@@ -1,4 +1,4 @@
-package dist
+package comm
 
 import (
 	"context"
@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/gallop-ml/gallop/internal/monitor"
+	"github.com/gallop-ml/gallop/internal/comm/monitor"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch/cuda"
 )
@@ -148,7 +148,7 @@ func (m *member) start(ctx context.Context) error {
 		return failure
 	}
 	return m.wait(ctx, "Barrier", func() error {
-		_, err := runOperation.Try(m.object.Load(), barrier, []any{}, Sum, 0)
+		_, err := runOperation.Try(m.object.Load(), Barrier, []any{}, Sum, 0)
 		return err
 	})
 }

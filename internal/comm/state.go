@@ -1,5 +1,4 @@
-// Package transfer moves saved state between ranks, and gets ranks to agree on an outcome.
-package transfer
+package comm
 
 import (
 	"context"
@@ -7,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/gallop-ml/gallop/torch"
-	"github.com/gallop-ml/gallop/torch/dist"
 )
 
 // outline is a state without its tensors' elements.
@@ -22,8 +20,8 @@ type sketch struct {
 	Shape []int
 }
 
-// Broadcast returns rank 0's state on every rank. The others get new CPU tensors.
-func Broadcast(ctx context.Context, g *dist.Group, state torch.State) (torch.State, error) {
+// BroadcastState returns rank 0's state on every rank. The others get new CPU tensors.
+func (g *Group) BroadcastState(ctx context.Context, state torch.State) (torch.State, error) {
 	if g.Size() == 1 {
 		return state, nil
 	}
@@ -40,7 +38,7 @@ func Broadcast(ctx context.Context, g *dist.Group, state torch.State) (torch.Sta
 			plan.Tensors[place[t]].Names = append(plan.Tensors[place[t]].Names, name)
 		}
 	}
-	plan, err := dist.BroadcastValue(ctx, g, plan, 0)
+	plan, err := BroadcastValue(ctx, g, plan, 0)
 	if err != nil {
 		return torch.State{}, err
 	}
@@ -56,7 +54,7 @@ func Broadcast(ctx context.Context, g *dist.Group, state torch.State) (torch.Sta
 	for _, s := range plan.Tensors {
 		if t := state.Tensors[s.Names[0]]; t.Numel() > 0 {
 			torch.Scope(func() { // as bytes, since no backend carries every dtype
-				err = g.Broadcast(ctx, t.Detach().To(torch.CPU).Contiguous().Reshape(-1).ViewDType(torch.Uint8), 0)
+				err = g.Run(ctx, Operation{Kind: Broadcast}, t.Detach().To(torch.CPU).Contiguous().Reshape(-1).ViewDType(torch.Uint8))
 			})
 		}
 		if err != nil {

@@ -1,4 +1,4 @@
-package dist
+package comm
 
 import (
 	"strings"

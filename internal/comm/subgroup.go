@@ -1,4 +1,4 @@
-package dist
+package comm
 
 import (
 	"context"
@@ -7,11 +7,7 @@ import (
 	"strconv"
 )
 
-// Subgroup forms a group of some of g's ranks, numbered in ascending order, with g's settings. Every
-// rank of g must call it with the same ranks; those that are not among them get a nil group.
-//
-// A subgroup has its own order of calls, fails on its own, and must be closed on its own. Form it
-// while rank 0 of the job still has a group open, since that rank serves the job's store.
+// Subgroup forms a group of some of g's ranks, and returns nil on the others. Every rank must call it.
 func (g *Group) Subgroup(ctx context.Context, ranks []int) (*Group, error) {
 	sub, err := g.subgroup(ctx, slices.Sorted(slices.Values(ranks)))
 	if err != nil {
@@ -61,7 +57,7 @@ func (g *Group) subgroup(ctx context.Context, ranks []int) (*Group, error) {
 	}
 	if exchanging {
 		// The store must outlast the joining, also when its rank is no member.
-		if err := g.Barrier(ctx); err != nil {
+		if err := g.Run(ctx, Operation{Kind: Barrier}); err != nil {
 			sub.Close()
 			return nil, err
 		}

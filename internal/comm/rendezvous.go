@@ -1,4 +1,4 @@
-package dist
+package comm
 
 import (
 	"context"
@@ -10,7 +10,7 @@ import (
 	"strconv"
 	"sync"
 
-	"github.com/gallop-ml/gallop/internal/monitor"
+	"github.com/gallop-ml/gallop/internal/comm/monitor"
 )
 
 // invitation is what a group's first member hands to the others.

@@ -1,4 +1,4 @@
-package dist
+package comm
 
 // segmentAddress is where a process on the same host can open a group's shared memory: an open file
 // of the first member's. The file has no name, so nothing outlives the ranks, however they end.

@@ -1,17 +1,15 @@
-package transfer
+package comm
 
 import (
 	"context"
 	"errors"
 	"fmt"
 	"slices"
-
-	"github.com/gallop-ml/gallop/torch/dist"
 )
 
 // Agree returns an error on every rank if any passes one: its own, or else the lowest rank's. On the
 // way, an error keeps its text, and the first of kinds that it is.
-func Agree(ctx context.Context, g *dist.Group, mine error, kinds ...error) error {
+func (g *Group) Agree(ctx context.Context, mine error, kinds ...error) error {
 	if g.Size() == 1 {
 		return mine
 	}
@@ -24,7 +22,7 @@ func Agree(ctx context.Context, g *dist.Group, mine error, kinds ...error) error
 		sent.Text = fmt.Sprintf("on rank %d: %v", g.WorldRanks()[g.Rank()], mine)
 		sent.Kind = slices.IndexFunc(kinds, func(kind error) bool { return errors.Is(mine, kind) })
 	}
-	all, err := dist.AllGatherValues(ctx, g, sent)
+	all, err := AllGatherValues(ctx, g, sent)
 	if mine != nil {
 		return mine
 	}

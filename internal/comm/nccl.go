@@ -1,4 +1,4 @@
-package dist
+package comm
 
 import (
 	"context"
@@ -22,14 +22,8 @@ var (
 	groupDrain    = native.NewFunc("dist.drain")
 )
 
-// Synchronize waits until the GPU has finished the calls that this rank has made on the group and on
-// its subgroups, and returns an error unless they all succeeded. Of a closed group it reports only a
-// failure that no call has returned. It involves no other rank's program, and returns at once where
-// there is no NCCL.
-//
-// A call on NCCL returns before it has run. If it then fails, the kernels behind it still run, on
-// incomplete data. So before keeping a result, call Synchronize on every rank and then
-// [Group.Barrier]. Saving a checkpoint does so, as does the Accelerator's Synchronize.
+// Synchronize waits for the GPU to finish the calls on the group and its subgroups, and returns
+// their error.
 func (g *Group) Synchronize(ctx context.Context) error {
 	defer runtime.KeepAlive(g)
 	for _, m := range g.m.family() {
@@ -134,7 +128,7 @@ func (m *member) connectNCCL(ctx context.Context, gloo *native.Object) (*native.
 	if err := setNCCLVariables(m.job); err != nil {
 		return nil, err
 	}
-	o := m.config.nccl
+	o := m.config.NCCL
 	v, err := interruptible(ctx, ncclConnect, store, m.name, m.rank, m.ranks, m.device,
 		m.config.libraryTimeout(), o.HighPriority, o.MinCTAs, o.MaxCTAs, o.Network)
 	if err != nil {

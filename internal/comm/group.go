@@ -1,0 +1,106 @@
+package comm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"slices"
+	"sync/atomic"
+
+	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/torch"
+)
+
+// Group is what a dist.Group is defined as, so (*comm.Group)(g) reaches it from there. The methods
+// that both have are documented on that one.
+type Group struct {
+	// The goroutines that watch the group hold only this, so that an unused Group can be collected.
+	m         *member
+	subgroups atomic.Int64
+}
+
+// Join forms the group of all of a job's ranks.
+func Join(ctx context.Context, job Job, config Config) (*Group, error) {
+	config, err := config.resolved()
+	if err != nil {
+		return nil, fmt.Errorf("dist: %w", err)
+	}
+	ranks := make([]int, job.WorldSize)
+	for i := range ranks {
+		ranks[i] = i
+	}
+	m := newMember(config, job, ranks)
+	if err := m.join(ctx, m.findJob); err != nil {
+		return nil, fmt.Errorf("dist: joining as rank %d of %d: %w", job.Rank, job.WorldSize, err)
+	}
+	if m.store != nil && config.asPyTorch() {
+		joinedAsPyTorch.Store(m.store.address(), true)
+	}
+	return newGroup(m), nil
+}
+
+func newGroup(m *member) *Group {
+	g := &Group{m: m}
+	runtime.AddCleanup(g, func(m *member) { go m.close() }, m)
+	return g
+}
+
+// Rank returns this process's number in the group.
+func (g *Group) Rank() int { return g.m.rank }
+
+// Size returns the number of ranks in the group.
+func (g *Group) Size() int { return len(g.m.ranks) }
+
+// LocalRank returns this process's number among the job's ranks on its host.
+func (g *Group) LocalRank() int { return g.m.job.LocalRank }
+
+// LocalSize returns how many of the job's ranks are on this host.
+func (g *Group) LocalSize() int { return g.m.job.LocalSize }
+
+// WorldRanks returns each member's rank in the whole job.
+func (g *Group) WorldRanks() []int { return slices.Clone(g.m.ranks) }
+
+// Device returns where this rank computes.
+func (g *Group) Device() torch.Device { return g.m.device }
+
+// Transport says what the group's collectives travel by.
+func (g *Group) Transport() string { return g.m.transport }
+
+// AsPyTorch reports whether the group keeps to PyTorch's own sequence of collectives.
+func (g *Group) AsPyTorch() bool { return g.m.config.asPyTorch() }
+
+// Object returns the shim's side of the group, which stays the group's. Use it inside [Group.Guard].
+func (g *Group) Object() *native.Object { return g.m.object.Load() }
+
+// Guard calls f on this goroutine. f may block on the group's collectives, as a backward pass does.
+// If ctx ends, a wait times out or a rank is lost, the group fails, which ends those waits, and the
+// error that f returns is replaced by one that names the call and the cause. Any other error is
+// returned as it is. f is not called if ctx has ended or the group has failed.
+func (g *Group) Guard(ctx context.Context, call string, f func() error) error {
+	defer runtime.KeepAlive(g)
+	if failure := g.m.failure.Load(); failure != nil {
+		g.m.told.Store(true)
+		return fmt.Errorf("dist: %s: %w", call, failure)
+	}
+	if ctx.Err() != nil {
+		return fmt.Errorf("dist: %s: %w", call, contextError(ctx))
+	}
+	return g.m.wait(ctx, call, f)
+}
+
+// Abort fails the group on every rank.
+func (g *Group) Abort(cause error) {
+	if cause == nil {
+		cause = errors.New("aborted")
+	}
+	g.m.told.Store(true)
+	g.m.giveUp(cause)
+}
+
+// Close leaves the group, which may be nil.
+func (g *Group) Close() {
+	if g != nil {
+		g.m.close()
+	}
+}
