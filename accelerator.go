@@ -112,7 +112,7 @@ func (a *Accelerator) start(ctx context.Context, config Config) error {
 		return err
 	}
 	rng.Seed(a.seed)
-	return (*comm.Group)(a.group).Agree(ctx, a.openLogDir(config.LogDir))
+	return a.comm().Agree(ctx, nil, a.openLogDir(config.LogDir))
 }
 
 // join meets the other ranks, which is also what settles the device.
@@ -174,9 +174,10 @@ func (a *Accelerator) chooseStrategy(strategy Strategy, size int) error {
 // compareSettings catches the differences that would not otherwise fail: ranks with two seeds
 // shuffle differently, and so silently miss some samples and repeat others.
 func (a *Accelerator) compareSettings(ctx context.Context) error {
-	all, err := dist.AllGatherValues(ctx, a.group, fmt.Sprintf("seed %d, %v and %T", a.seed, a.precision, a.strategy))
-	if i := slices.IndexFunc(all, func(s string) bool { return s != all[0] }); i >= 0 {
-		return fmt.Errorf("all ranks need the same Config, but rank 0 has %s, and rank %d has %s", all[0], i, all[i])
+	settings := comm.Fact{Subject: fmt.Sprintf("seed %d, %v and %T", a.seed, a.precision, a.strategy)}
+	err := a.comm().Agree(ctx, []comm.Fact{settings}, nil)
+	if errors.Is(err, comm.ErrDiffer) {
+		return fmt.Errorf("all ranks need the same Config, but %w", err)
 	}
 	return err
 }

@@ -29,6 +29,8 @@ func (a *Accelerator) IsMain() bool { return a.Rank() == 0 }
 // Group returns all the ranks, for the collectives that the Accelerator does not have.
 func (a *Accelerator) Group() *dist.Group { return a.group }
 
+func (a *Accelerator) comm() *comm.Group { return (*comm.Group)(a.group) }
+
 // Barrier returns once every rank has called it.
 func (a *Accelerator) Barrier(ctx context.Context) error { return a.group.Barrier(ctx) }
 
@@ -110,7 +112,7 @@ func (a *Accelerator) allGather(ctx context.Context, rows *torch.Tensor) (*torch
 	if want.OnCPU {
 		device = torch.CPU
 	}
-	// With checks off, a group gathers only equal shapes.
+	// Under PyTorch's protocol, a group gathers only equal shapes.
 	padded := torch.Empty(append([]int{most}, want.Row...), want.DType, device)
 	if rows != nil {
 		padded.Narrow(0, 0, mine.Count).CopyInPlace(rows)
@@ -141,7 +143,7 @@ func (a *Accelerator) MainFirst(ctx context.Context, f func() error) error {
 		if mine {
 			err = attempt.Do(f)
 		}
-		if err := (*comm.Group)(a.group).Agree(ctx, err); err != nil {
+		if err := a.comm().Agree(ctx, nil, err); err != nil {
 			return err
 		}
 	}

@@ -7,7 +7,6 @@ import (
 
 	"github.com/gallop-ml/gallop/checkpoint"
 	"github.com/gallop-ml/gallop/internal/attempt"
-	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/optim"
 )
@@ -48,13 +47,13 @@ func (a *Accelerator) SyncState(ctx context.Context, parts ...any) error {
 
 func (a *Accelerator) copyFromMain(ctx context.Context, part checkpoint.Stateful) error {
 	state, err := part.State()
-	if err := (*comm.Group)(a.group).Agree(ctx, err); err != nil {
+	if err := a.comm().Agree(ctx, nil, err); err != nil {
 		return err
 	}
-	if state, err = (*comm.Group)(a.group).BroadcastState(ctx, state); err != nil {
+	if state, err = a.comm().BroadcastState(ctx, state); err != nil {
 		return err
 	}
-	return (*comm.Group)(a.group).Agree(ctx, part.LoadState(state))
+	return a.comm().Agree(ctx, nil, part.LoadState(state))
 }
 
 // stateOf returns a part as the strategy would have it saved and loaded during one call.

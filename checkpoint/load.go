@@ -44,8 +44,10 @@ func (s *Store) Resume(ctx context.Context, state State) (*Info, error) {
 	if err != nil {
 		return nil, fmt.Errorf("resuming from %s: %w", s.location, err)
 	}
-	if s.foreign = false; info != nil {
-		s.lastStep, s.lastTime = info.Step, time.Now()
+	s.foreign = false
+	if info != nil {
+		s.lastStep = info.Step
+		s.lastTime = time.Now()
 	}
 	return info, nil
 }
@@ -79,7 +81,7 @@ func Load(ctx context.Context, group *dist.Group, location string, state State, 
 func load(ctx context.Context, g *dist.Group, folder storage.Folder, state State, skip func(dir string, err error)) (info *Info, err error) {
 	err = attempt.InScope(func() error {
 		names, err := state.names()
-		if err = agreeOnCall(ctx, g, fmt.Sprintf("%q", names), err); err != nil {
+		if err = agree(ctx, g, err, comm.Fact{Subject: fmt.Sprintf("the parts %q", names)}); err != nil {
 			return err
 		}
 		var parts map[string]saved
@@ -201,7 +203,7 @@ func loadPart(part Stateful, state torch.State, savedPerRank bool, rank int) (er
 		return fmt.Errorf("it was saved with PerRank %t, and is now %t", savedPerRank, !savedPerRank)
 	}
 	if savedPerRank {
-		if state, err = shareOf(state, rank); err != nil {
+		if state, err = stateOfRank(state, rank); err != nil {
 			return err
 		}
 	}

@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -15,23 +14,12 @@ import (
 	"github.com/gallop-ml/gallop/torch/weights"
 )
 
-func agree(ctx context.Context, g *dist.Group, mine error) error {
-	return (*comm.Group)(g).Agree(ctx, mine, ErrDamaged, ErrNewerFormat, ErrInUse, errNotJSON)
+// agree returns an error on every rank if any has one, or if their facts differ.
+func agree(ctx context.Context, g *dist.Group, mine error, facts ...comm.Fact) error {
+	return (*comm.Group)(g).Agree(ctx, facts, mine, ErrDamaged, ErrNewerFormat, ErrInUse, errNotJSON)
 }
 
-// agreeOnCall is agree that also fails if the ranks describe their calls differently.
-func agreeOnCall(ctx context.Context, g *dist.Group, call string, mine error) error {
-	if err := agree(ctx, g, mine); err != nil {
-		return err
-	}
-	calls, err := dist.AllGatherValues(ctx, g, call)
-	if i := slices.IndexFunc(calls, func(c string) bool { return c != calls[0] }); i >= 0 {
-		return fmt.Errorf("rank 0 has %s, but rank %d has %s", calls[0], i, calls[i])
-	}
-	return err
-}
-
-type rankHead struct {
+type rankHeader struct {
 	Values   []byte
 	FileSize int
 }
@@ -43,26 +31,26 @@ func gatherRanks(ctx context.Context, g *dist.Group, mine torch.State) (torch.St
 	if err := agree(ctx, g, weights.Write(ctx, &file, mine.Tensors)); err != nil {
 		return torch.State{}, err
 	}
-	heads, err := dist.AllGatherValues(ctx, g, rankHead{mine.Values, file.Len()})
+	headers, err := dist.AllGatherValues(ctx, g, rankHeader{mine.Values, file.Len()})
 	if err != nil {
 		return torch.State{}, err
 	}
-	for _, head := range heads { // with checks off, a group gathers only equal sizes
-		file.Write(make([]byte, max(0, head.FileSize-file.Len())))
+	for _, header := range headers { // under PyTorch's protocol, a group gathers only equal sizes
+		file.Write(make([]byte, max(0, header.FileSize-file.Len())))
 	}
 	files, err := g.Gather(ctx, torch.FromSlice(file.Bytes()), 0)
 	if err != nil {
 		return torch.State{}, err
 	}
-	all, err := joinRanks(ctx, heads, files)
+	all, err := joinRanks(ctx, headers, files)
 	return all, agree(ctx, g, err)
 }
 
-func joinRanks(ctx context.Context, heads []rankHead, files []*torch.Tensor) (all torch.State, err error) {
+func joinRanks(ctx context.Context, headers []rankHeader, files []*torch.Tensor) (all torch.State, err error) {
 	all.Tensors = map[string]*torch.Tensor{}
 	list := make([]json.RawMessage, len(files))
 	for rank, file := range files {
-		tensors, err := weights.Read(ctx, bytes.NewReader(torch.ToSlice[byte](file)), int64(heads[rank].FileSize))
+		tensors, err := weights.Read(ctx, bytes.NewReader(torch.ToSlice[byte](file)), int64(headers[rank].FileSize))
 		if err != nil {
 			return all, err
 		}
@@ -70,16 +58,16 @@ func joinRanks(ctx context.Context, heads []rankHead, files []*torch.Tensor) (al
 		for key, t := range tensors {
 			all.Tensors[strconv.Itoa(rank)+"."+key] = t
 		}
-		if len(heads[rank].Values) > 0 {
-			list[rank] = heads[rank].Values
+		if len(headers[rank].Values) > 0 {
+			list[rank] = headers[rank].Values
 		}
 	}
 	all.Values, err = json.Marshal(list)
 	return all, err
 }
 
-// shareOf takes a rank's state out of what gatherRanks made.
-func shareOf(all torch.State, rank int) (torch.State, error) {
+// stateOfRank takes a rank's state out of what gatherRanks made.
+func stateOfRank(all torch.State, rank int) (torch.State, error) {
 	var list []json.RawMessage
 	if err := json.Unmarshal(all.Values, &list); err != nil || len(list) == 0 {
 		return torch.State{}, fmt.Errorf("%w: its values are not a list with an item for each rank", ErrDamaged)

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/gallop-ml/gallop/internal/attempt"
+	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -29,7 +30,8 @@ func (s *Store) Save(ctx context.Context, step int, state State, score float64) 
 	if err := attempt.InScope(func() error { return s.save(ctx, info, state) }); err != nil {
 		return fmt.Errorf("saving a checkpoint of step %d: %w", step, err)
 	}
-	s.lastStep, s.lastTime = step, time.Now()
+	s.lastStep = step
+	s.lastTime = time.Now()
 	return nil
 }
 
@@ -46,7 +48,7 @@ func (s *Store) save(ctx context.Context, info Info, state State) error {
 	default:
 		err = s.finish(ctx)
 	}
-	if err = agreeOnCall(ctx, s.group, fmt.Sprintf("step %d with %q", info.Step, names), err); err != nil {
+	if err = agree(ctx, s.group, err, comm.Fact{Subject: fmt.Sprintf("step %d with %q", info.Step, names)}); err != nil {
 		return err
 	}
 	parts, err := s.collect(ctx, names, state)
@@ -66,7 +68,8 @@ func (s *Store) collect(ctx context.Context, names []string, state State) (map[s
 	for _, name := range names { // all of them, as State may be a collective call
 		part := stateful(state[name])
 		captured, err := capture(name, part)
-		if parts[name] = (saved{captured, isPerRank(part)}); first == nil {
+		parts[name] = saved{captured, isPerRank(part)}
+		if first == nil {
 			first = err
 		}
 	}

@@ -15,33 +15,38 @@ import (
 )
 
 var (
-	runBackward    = native.NewFunc("ddp.backward")
-	endBackward    = native.NewFunc("ddp.end_backward")
-	broadcast      = native.NewFunc("ddp.broadcast")
-	pytorchRebuild = native.NewFunc("ddp.pytorch_rebuild")
+	runBackward = native.NewFunc("ddp.backward")
+	endBackward = native.NewFunc("ddp.end_backward")
+	broadcast   = native.NewFunc("ddp.broadcast")
 )
 
 // engine is what the strategies and Model share: the prepared models, and the backward pass.
+//
+// The reduction itself is in the shim, where it runs from autograd's hooks without a call into Go for
+// each gradient. The engine decides what to reduce, and what a failure means. One that is found
+// before any gradient travels goes through Agree, so that every rank returns it and the group lives
+// on. One in the middle of the traffic leaves other ranks waiting, and so aborts the group.
 type engine struct {
 	config Config
 
-	mu     sync.Mutex // held during each call
+	mu     sync.Mutex // held during each call; only tried, as a call from inside a pass would deadlock
 	group  *dist.Group
 	closed bool
 	models []*prepared
 
-	// Each synchronizer (csrc/src/ddp.h) follows parameters of the model at its place in owners. A
+	// Each synchronizer (csrc/src/ddp.h) follows parameters of the model at its index in owners. A
 	// group of one has none.
 	synchronizers []*native.Object
 	owners        []*prepared
 
 	batchNorm *batchNorm // nil until a layer is converted
-	asPyTorch bool       // keep to DistributedDataParallel's sequence of collectives
 
 	// reduceAlone makes a group of one go through all its collectives, which is how tests reach the
 	// reducer's path over NCCL on a machine with one GPU.
 	reduceAlone bool
 }
+
+func (e *engine) comm() *comm.Group { return (*comm.Group)(e.group) }
 
 // alone reports whether there is nothing to synchronise.
 func (e *engine) alone() bool { return e.group.Size() == 1 && !e.reduceAlone }
@@ -90,9 +95,9 @@ func (e *engine) do(method string, f func() error) (err error) {
 	return attempt.Do(f)
 }
 
-// together runs f, in which ranks wait for each other. If it fails here, they must stop waiting.
-func (e *engine) together(ctx context.Context, call string, f func()) error {
-	err := (*comm.Group)(e.group).Guard(ctx, call, func() error { return torch.Try(f) })
+// collectively runs f, in which ranks wait for each other. If it fails here, they must stop waiting.
+func (e *engine) collectively(ctx context.Context, call string, f func()) error {
+	err := e.comm().Guard(ctx, call, func() error { return torch.Try(f) })
 	if err != nil && e.group.Size() > 1 {
 		e.group.Abort(err)
 	}
@@ -103,49 +108,36 @@ func (e *engine) backward(ctx context.Context, loss *torch.Tensor, sync bool) er
 	if e.batchNorm != nil {
 		e.batchNorm.follow(ctx)
 	}
-	// A bucket's turn among SyncBatchNorm's exchanges would depend on what each rank leaves unused.
+	// Buckets normally travel during the pass. But a bucket's turn among SyncBatchNorm's exchanges
+	// would depend on what each rank leaves unused, so with both they wait until it has ended.
 	overlap := e.batchNorm == nil || e.config.search() == searchNever
 	pass := func() {
-		if e.asPyTorch && (loss != nil || sync) {
-			e.beforePyTorchPass(sync)
-		}
 		reduced := runBackward.Call(e.synchronizers, loss, sync, overlap).List(0)
-		if !e.asPyTorch {
-			e.broadcastBuffers(reduced)
-		}
+		e.broadcastBuffers(reduced)
 		if sync {
-			endBackward.Call((*comm.Group)(e.group).Object())
+			endBackward.Call(e.comm().Object())
 		}
 	}
-	if !sync && e.batchNorm == nil && !e.asPyTorch {
-		return (*comm.Group)(e.group).Guard(ctx, "gradient accumulation", func() error { return torch.Try(pass) })
+	// No other rank waits for a pass that only accumulates, so the group outlives its failure.
+	if !sync && e.batchNorm == nil {
+		return e.comm().Guard(ctx, "gradient accumulation", func() error { return torch.Try(pass) })
 	}
-	err := e.together(ctx, "gradient reduction", pass)
+	err := e.collectively(ctx, "gradient reduction", pass)
 	if e.batchNorm != nil {
 		err = explainUnequalWindows(err)
 	}
 	return err
 }
 
-// broadcastBuffers takes the places of the synchronizers that have just reduced.
+// broadcastBuffers takes the indices of the synchronizers that have just reduced. A model has several
+// if several optimizers shard it.
 func (e *engine) broadcastBuffers(reduced native.Values) {
 	var done []*prepared
 	for i := range reduced {
 		if model := e.owners[reduced.Int(i)]; model.sharesBuffers && !slices.Contains(done, model) {
-			broadcast.Call((*comm.Group)(e.group).Object(), model.divergingBuffers())
+			broadcast.Call(e.comm().Object(), model.divergingBuffers())
 			done = append(done, model)
 		}
-	}
-}
-
-// beforePyTorchPass makes the calls that a Python rank has made in its forward.
-func (e *engine) beforePyTorchPass(sync bool) {
-	for i, model := range e.owners {
-		pytorchRebuild.Call(e.synchronizers[i])
-		if model.sharesBuffers && !model.accumulating {
-			pytorchBroadcast.Call((*comm.Group)(e.group).Object(), model.divergingBuffers())
-		}
-		model.accumulating = !sync
 	}
 }
 
@@ -157,10 +149,11 @@ func (e *engine) synchronizer(constructor *native.Func, model *prepared, params 
 		names[i] = p.Name
 	}
 	results := constructor.Call(append([]any{
-		(*comm.Group)(e.group).Object(), model.name, names, tensorsOf(params),
+		e.comm().Object(), model.name, names, tensorsOf(params),
 		e.config.bucketBytes(), e.config.search(), wireDTypes[e.config.Compression],
 	}, more...)...)
-	e.synchronizers, e.owners = append(e.synchronizers, results.Object(0)), append(e.owners, model)
+	e.synchronizers = append(e.synchronizers, results.Object(0))
+	e.owners = append(e.owners, model)
 	return results.Object(0), results[1:]
 }
 
@@ -169,7 +162,8 @@ func (e *engine) dropSynchronizers(keep int) {
 	for _, s := range e.synchronizers[keep:] {
 		s.Free()
 	}
-	e.synchronizers, e.owners = e.synchronizers[:keep], e.owners[:keep]
+	e.synchronizers = e.synchronizers[:keep]
+	e.owners = e.owners[:keep]
 }
 
 func (e *engine) close() error {
@@ -181,7 +175,9 @@ func (e *engine) close() error {
 	if e.batchNorm != nil {
 		e.batchNorm.revert()
 	}
-	e.closed, e.models, e.batchNorm = true, nil, nil
+	e.closed = true
+	e.models = nil
+	e.batchNorm = nil
 	return nil
 }
 

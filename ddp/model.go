@@ -11,12 +11,19 @@ import (
 // Model averages the gradients of one model across a group. For several models that one loss may
 // reach, or for SyncBatchNorm, use a [Strategy].
 //
-// In a group with the [dist.Gloo] backend and no checks, it makes the same collective calls as
+// In a group that uses [dist.PyTorchProtocol], it makes the same collective calls as
 // DistributedDataParallel does, so other ranks may be Python programs. It then lays its buckets out
 // again after the first pass, and copies buffers before a pass rather than after it.
 type Model[M any] struct {
-	model  M
-	engine engine
+	model   M
+	engine  engine
+	replica replica
+}
+
+// replica is the part of a Model that depends on its group's protocol.
+type replica interface {
+	prepareReplica(ctx context.Context, model any) error
+	backward(ctx context.Context, loss *torch.Tensor, sync bool) error
 }
 
 // NewModel checks that all ranks have the same model, a pointer to a struct, and copies rank 0's
@@ -28,8 +35,11 @@ func NewModel[M any](ctx context.Context, group *dist.Group, model M, config Con
 	if err := e.start(group); err != nil {
 		return nil, err
 	}
-	e.asPyTorch = (*comm.Group)(group).AsPyTorch()
-	if err := e.do("NewModel", func() error { return e.prepareReplica(ctx, model) }); err != nil {
+	m.replica = e
+	if e.comm().Protocol() == comm.PyTorch && !e.alone() {
+		m.replica = &pytorchReplica{engine: e}
+	}
+	if err := e.do("NewModel", func() error { return m.replica.prepareReplica(ctx, model) }); err != nil {
 		return nil, err
 	}
 	return m, nil
@@ -40,7 +50,7 @@ func (m *Model[M]) Unwrap() M { return m.model }
 
 // Backward is [Strategy.Backward] for this model.
 func (m *Model[M]) Backward(ctx context.Context, loss *torch.Tensor, sync bool) error {
-	return m.engine.do("Backward", func() error { return m.engine.backward(ctx, loss, sync) })
+	return m.engine.do("Backward", func() error { return m.replica.backward(ctx, loss, sync) })
 }
 
 // Close releases the buckets. The model and the group stay usable.

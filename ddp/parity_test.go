@@ -123,9 +123,8 @@ func TestEqualsPyTorch(t *testing.T) {
 	}
 
 	mixed := func(t *testing.T) { trainAll(t, ranks.Group(t), false) }
-	asPyTorch := ranks.Env("GALLOP_BACKEND=gloo", "GALLOP_CHECKS=off")
-	ranks.Run(t, 2, mixed, kernels, asPyTorch, python("unused ", 1))
-	ranks.Run(t, 2, mixed, kernels, asPyTorch, python("mixed ", 0))
+	ranks.Run(t, 2, mixed, kernels, ranks.Env("GALLOP_BACKEND=gloo", "GALLOP_CHECKS=off"), python("unused ", 1))
+	ranks.Run(t, 2, mixed, kernels, ranks.Env("GALLOP_PROTOCOL=pytorch"), python("mixed ", 0))
 	for _, c := range parityCases {
 		oracle.EqualDicts(t, saved(t, "python ", c), saved(t, "mixed ", c))
 	}

@@ -11,22 +11,17 @@ import (
 	"github.com/gallop-ml/gallop/torch/nn"
 )
 
-var (
-	replicate        = native.NewFunc("ddp.replicate")
-	pytorchVerify    = native.NewFunc("ddp.pytorch_verify")
-	pytorchBroadcast = native.NewFunc("ddp.pytorch_broadcast")
-)
+var replicate = native.NewFunc("ddp.replicate")
 
 // prepared is a model that all ranks hold a copy of.
 type prepared struct {
 	model  any
 	name   string // for errors
 	params []torch.NamedTensor
-	places map[uintptr]int // in params, by identity
+	index  map[uintptr]int // in params, by identity
 
 	sharesBuffers bool
 	agreed        map[*torch.Tensor]bool // buffers that SyncBatchNorm keeps equal
-	accumulating  bool                   // the last pass was not synchronised; kept only as PyTorch
 }
 
 // divergingBuffers looks at the model each time, since a layer may replace a buffer's handle.
@@ -37,43 +32,31 @@ func (p *prepared) divergingBuffers() []*torch.Tensor {
 // prepare makes every rank's model equal to rank 0's. It returns nil if there is no more to do,
 // because the group has one rank or the model was prepared before.
 func (e *engine) prepare(ctx context.Context, model any, strategy string) (*prepared, error) {
-	p := &prepared{model: model, name: fmt.Sprintf("model %d (%T)", len(e.models)+1, model), places: map[uintptr]int{}}
+	var p *prepared
 	var buffers []torch.NamedTensor
-	var facts []fact
+	var facts []comm.Fact
 	var known bool
+	// A model that is refused on one rank must be refused on all, so the error waits for Agree.
 	err := torch.Try(func() {
 		params := nn.Parameters(model)
 		known = slices.ContainsFunc(e.models, func(other *prepared) bool { return other.model == model })
 		if known || e.alone() {
 			return
 		}
-		e.adoptParameters(p, params)
+		p = e.newPrepared(model, params)
 		buffers = nn.Buffers(model)
-		facts = slices.Concat([]fact{{"the strategy", fmt.Sprintf("%s %+v", strategy, e.config)}},
+		facts = slices.Concat([]comm.Fact{{Subject: "the strategy", Value: fmt.Sprintf("%s %+v", strategy, e.config)}},
 			factsOf("parameter", p.params), factsOf("buffer", buffers), sparseFacts(p))
 	})
 	if known || e.alone() {
 		return nil, err
 	}
-	if !e.asPyTorch {
-		err = agree(ctx, e.group, facts, err)
-	}
-	if err != nil {
+	if err := e.comm().Agree(ctx, facts, err); err != nil {
 		return nil, err
 	}
 
-	err = e.together(ctx, "copying rank 0's model", func() {
-		group, all := (*comm.Group)(e.group).Object(), tensorsOf(slices.Concat(p.params, buffers))
-		if !e.asPyTorch {
-			broadcast.Call(group, all)
-			return
-		}
-		trainable := slices.DeleteFunc(tensorsOf(p.params), func(t *torch.Tensor) bool { return !t.RequiresGrad() })
-		if len(trainable) == 0 {
-			native.Fail("%s has no parameter to train", p.name)
-		}
-		pytorchVerify.Call(group, trainable)
-		pytorchBroadcast.Call(group, all)
+	err = e.collectively(ctx, "copying rank 0's model", func() {
+		broadcast.Call(e.comm().Object(), tensorsOf(slices.Concat(p.params, buffers)))
 	})
 	if err != nil {
 		return nil, err
@@ -88,29 +71,31 @@ func (e *engine) prepare(ctx context.Context, model any, strategy string) (*prep
 
 func identity(t *torch.Tensor) uintptr { return (*native.Tensor)(t).Identity() }
 
-// adoptParameters leaves out the frozen ones that an earlier model has.
-func (e *engine) adoptParameters(p *prepared, params []torch.NamedTensor) {
+// newPrepared describes the next model. It leaves out the frozen parameters that an earlier one has.
+func (e *engine) newPrepared(model any, params []torch.NamedTensor) *prepared {
+	p := &prepared{model: model, name: fmt.Sprintf("model %d (%T)", len(e.models)+1, model), index: map[uintptr]int{}}
 	for _, param := range params {
 		id := identity(param.Tensor)
 		if param.Tensor.Layout() != torch.Strided {
 			native.Fail("parameter %q is sparse; only its gradient may be", param.Name)
 		}
-		if other, at := e.holderOf(id); other != nil {
+		if other, at := e.modelOf(id); other != nil {
 			if !param.Tensor.RequiresGrad() {
 				continue
 			}
 			native.Fail("parameter %q is also %q of %s; put models that share parameters in one struct, and prepare that",
 				param.Name, other.params[at].Name, other.name)
 		}
-		p.places[id] = len(p.params)
+		p.index[id] = len(p.params)
 		p.params = append(p.params, param)
 	}
+	return p
 }
 
-// holderOf returns the model that has the parameter with this identity, if any, and its place there.
-func (e *engine) holderOf(id uintptr) (*prepared, int) {
+// modelOf returns the model that has the parameter with this identity, if any, and its index there.
+func (e *engine) modelOf(id uintptr) (*prepared, int) {
 	for _, model := range e.models {
-		if at, ok := model.places[id]; ok {
+		if at, ok := model.index[id]; ok {
 			return model, at
 		}
 	}
@@ -123,8 +108,12 @@ func (e *engine) prepareReplica(ctx context.Context, model any) error {
 	if p == nil {
 		return err
 	}
-	return e.together(ctx, "laying out buckets", func() {
-		e.synchronizer(replicate, p, p.params, e.config.firstBucketBytes(), p.sparse(), !e.config.CopyGradients, e.asPyTorch)
+	return e.layOutBuckets(ctx, p, false)
+}
+
+func (e *engine) layOutBuckets(ctx context.Context, p *prepared, asPyTorch bool) error {
+	return e.collectively(ctx, "laying out buckets", func() {
+		e.synchronizer(replicate, p, p.params, e.config.firstBucketBytes(), p.sparse(), !e.config.CopyGradients, asPyTorch)
 	})
 }
 
@@ -132,7 +121,7 @@ func (e *engine) prepareReplica(ctx context.Context, model any) error {
 func (p *prepared) sparse() []bool {
 	sparse := make([]bool, len(p.params))
 	for _, module := range nn.Modules(p.model) {
-		if at, ok := p.places[identity(sparseWeight(module))]; ok {
+		if at, ok := p.index[identity(sparseWeight(module))]; ok {
 			sparse[at] = true
 		}
 	}
@@ -150,11 +139,32 @@ func sparseWeight(module any) *torch.Tensor {
 	return nil
 }
 
-func sparseFacts(p *prepared) []fact {
-	var facts []fact
+// factsOf describes what the ranks' tensors must have in common for their buckets to line up.
+func factsOf(kind string, tensors []torch.NamedTensor) []comm.Fact {
+	facts := make([]comm.Fact, len(tensors))
+	for i, named := range tensors {
+		t := named.Tensor
+		is := fmt.Sprintf("%v%v", t.DType(), t.Shape())
+		if device := t.Device().Type(); device != "cpu" {
+			is = device + " " + is
+		}
+		// A bucket holds a gradient in its parameter's order in memory.
+		if t.Layout() == torch.Strided && !t.IsContiguous() {
+			is += fmt.Sprintf(" with strides %v", t.Strides())
+		}
+		if kind == "parameter" && !t.RequiresGrad() {
+			is = "frozen " + is
+		}
+		facts[i] = comm.Fact{Subject: fmt.Sprintf("%s %q", kind, named.Name), Value: is}
+	}
+	return facts
+}
+
+func sparseFacts(p *prepared) []comm.Fact {
+	var facts []comm.Fact
 	for i, sparse := range p.sparse() {
 		if sparse {
-			facts = append(facts, fact{fmt.Sprintf("the sparse gradient of %q", p.params[i].Name), "expected"})
+			facts = append(facts, comm.Fact{Subject: fmt.Sprintf("the sparse gradient of %q", p.params[i].Name)})
 		}
 	}
 	return facts

@@ -1,37 +1,31 @@
 package ddp
 
 import (
-	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
 
+	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
 	"github.com/gallop-ml/gallop/torch/optim"
 )
 
-// holding is what one rank has of an optimizer's state.
-type holding struct {
-	Values  []byte
-	Pieces  []piece
-	Problem string
-}
-
-// piece is one tensor of a holding.
-type piece struct {
+// chunk describes one tensor of a rank's optimizer state.
+type chunk struct {
 	Key   string
 	DType torch.DType
 	Shape []int // of the whole
-	// Count is 0 unless the tensor is a row of the whole's elements, from First on.
-	First, Count int
+	// Count is 0 unless the rank has only that many of the whole's elements, from Offset on.
+	Offset, Count int
 }
 
 // ExtractState returns, on rank 0 and on the CPU, the state that opt would have without sharding.
-// The other ranks get just their own share, so that saving does not cost them the memory that
+// The other ranks get just their own shard, so that saving does not cost them the memory that
 // sharding saves. Every rank must call it.
 func (s *ShardedStrategy) ExtractState(ctx context.Context, opt optim.Optimizer) (state torch.State, err error) {
 	e := &s.engine
@@ -40,24 +34,20 @@ func (s *ShardedStrategy) ExtractState(ctx context.Context, opt optim.Optimizer)
 			state, err = opt.State()
 			return err
 		}
-		var mine holding
-		if err := torch.Try(func() { state, mine = s.holding(opt) }); err != nil {
-			mine.Problem = err.Error()
+		var mine []chunk
+		problem := torch.Try(func() { state, mine = s.localState(opt) })
+		err := e.comm().Agree(ctx, []comm.Fact{{Subject: "the Values field of the optimizer's state", Value: string(state.Values)}}, problem)
+		if errors.Is(err, comm.ErrDiffer) {
+			return fmt.Errorf("%w; whatever belongs to one parameter must be among its Tensors", err)
 		}
-		all, err := dist.AllGatherValues(ctx, e.group, mine)
 		if err != nil {
 			return err
 		}
-		for r, theirs := range all {
-			if theirs.Problem != "" {
-				return fmt.Errorf("on rank %d: %s", e.group.WorldRanks()[r], theirs.Problem)
-			}
-			if !bytes.Equal(theirs.Values, all[0].Values) {
-				return fmt.Errorf("the optimizer's Values are %s on rank %d but %s on rank %d; whatever belongs to one parameter must be among its Tensors",
-					all[0].Values, e.group.WorldRanks()[0], theirs.Values, e.group.WorldRanks()[r])
-			}
+		all, err := comm.AllGatherValues(ctx, e.comm(), mine)
+		if err != nil {
+			return err
 		}
-		return e.together(ctx, "gathering an optimizer's state", func() {
+		return e.collectively(ctx, "gathering an optimizer's state", func() {
 			whole := torch.Tidy(func() map[string]*torch.Tensor { return collect(ctx, e.group, all, state.Tensors) })
 			if e.group.Rank() == 0 {
 				state.Tensors = whole
@@ -70,32 +60,32 @@ func (s *ShardedStrategy) ExtractState(ctx context.Context, opt optim.Optimizer)
 	return state, nil
 }
 
-func (s *ShardedStrategy) holding(opt optim.Optimizer) (torch.State, holding) {
+func (s *ShardedStrategy) localState(opt optim.Optimizer) (torch.State, []chunk) {
 	o, err := s.lookUp(opt)
 	must(err)
 	state, err := o.State()
 	must(err)
-	h := holding{Values: state.Values}
-	partOf := o.keyIndex()
+	var chunks []chunk
+	paramOf := o.keyIndex()
 	for _, key := range slices.Sorted(maps.Keys(state.Tensors)) {
-		p, t := partOf(key), state.Tensors[key]
+		p, t := paramOf(key), state.Tensors[key]
 		switch {
-		case p.share == nil:
-		case p.cut && t.Dim() > 0:
-			h.Pieces = append(h.Pieces, piece{key, t.DType(), p.Tensor.Shape(), p.first, p.share.Numel()})
+		case p.shard == nil:
+		case p.flat && t.Dim() > 0:
+			chunks = append(chunks, chunk{key, t.DType(), p.Tensor.Shape(), p.offset, p.shard.Numel()})
 		default:
-			h.Pieces = append(h.Pieces, piece{Key: key, DType: t.DType(), Shape: t.Shape()})
+			chunks = append(chunks, chunk{Key: key, DType: t.DType(), Shape: t.Shape()})
 		}
 	}
-	return state, h
+	return state, chunks
 }
 
-// collect moves every piece to rank 0, one at a time. Of a tensor that several ranks have whole,
+// collect moves every chunk to rank 0, one at a time. Of a tensor that several ranks have whole,
 // such as a count of steps, the first is taken.
-func collect(ctx context.Context, group *dist.Group, all []holding, own map[string]*torch.Tensor) map[string]*torch.Tensor {
+func collect(ctx context.Context, group *dist.Group, all [][]chunk, own map[string]*torch.Tensor) map[string]*torch.Tensor {
 	whole, seen := map[string]*torch.Tensor{}, map[string]bool{}
 	for r, theirs := range all {
-		for _, p := range theirs.Pieces {
+		for _, p := range theirs {
 			if seen[p.Key] && p.Count == 0 {
 				continue
 			}
@@ -110,14 +100,14 @@ func collect(ctx context.Context, group *dist.Group, all []holding, own map[stri
 					}
 					return
 				}
-				place := whole[p.Key]
+				target := whole[p.Key]
 				if p.Count > 0 {
-					place = place.View(-1).Narrow(0, p.First, p.Count)
+					target = target.View(-1).Narrow(0, p.Offset, p.Count)
 				}
 				if r == 0 {
-					place.CopyInPlace(own[p.Key].Detach().ToDense())
+					target.CopyInPlace(own[p.Key].Detach().ToDense())
 				} else {
-					must(group.Recv(ctx, place, r))
+					must(group.Recv(ctx, target, r))
 				}
 			})
 		}
@@ -125,7 +115,7 @@ func collect(ctx context.Context, group *dist.Group, all []holding, own map[stri
 	return whole
 }
 
-// ReplaceState loads this rank's share of a state that [ShardedStrategy.ExtractState] returned on
+// ReplaceState loads this rank's shard of a state that [ShardedStrategy.ExtractState] returned on
 // rank 0 of any number of ranks, or that an unsharded optimizer saved. It also takes back what
 // ExtractState returned on this rank. It does not communicate, and changes nothing if it fails.
 func (s *ShardedStrategy) ReplaceState(_ context.Context, opt optim.Optimizer, state torch.State) error {
@@ -142,24 +132,25 @@ func (s *ShardedStrategy) ReplaceState(_ context.Context, opt optim.Optimizer, s
 	})
 }
 
-func (o *shardedOptimizer) load(state torch.State, mayBeShare bool) (err error) {
+// load cuts this rank's shards out of a whole state. With mayBeShard, a tensor may be cut already.
+func (o *shardedOptimizer) load(state torch.State, mayBeShard bool) (err error) {
 	torch.Scope(func() {
 		mine := torch.State{Tensors: map[string]*torch.Tensor{}, Values: state.Values}
-		partOf := o.keyIndex()
+		paramOf := o.keyIndex()
 		for _, key := range slices.Sorted(maps.Keys(state.Tensors)) {
-			p, t := partOf(key), state.Tensors[key]
+			p, t := paramOf(key), state.Tensors[key]
 			switch {
 			case t == nil:
 				native.Fail("%q is nil", key)
-			case !p.cut || t.Dim() == 0:
+			case !p.flat || t.Dim() == 0:
 			case slices.Equal(t.Shape(), p.Tensor.Shape()):
-				if p.share != nil {
-					t = t.Detach().ToDense().Reshape(-1).Narrow(0, p.first, p.share.Numel())
+				if p.shard != nil {
+					t = t.Detach().ToDense().Reshape(-1).Narrow(0, p.offset, p.shard.Numel())
 				}
-			case !mayBeShare || p.share == nil || !slices.Equal(t.Shape(), p.share.Shape()):
+			case !mayBeShard || p.shard == nil || !slices.Equal(t.Shape(), p.shard.Shape()):
 				native.Fail("%q has shape %v, but its parameter has shape %v", key, t.Shape(), p.Tensor.Shape())
 			}
-			if p.share != nil {
+			if p.shard != nil {
 				mine.Tensors[key] = t
 			}
 		}
@@ -169,12 +160,12 @@ func (o *shardedOptimizer) load(state torch.State, mayBeShare bool) (err error) 
 }
 
 // keyIndex returns a function that finds the parameter of a key "<name>.<slot>", or panics.
-func (o *shardedOptimizer) keyIndex() func(key string) *part {
-	byName := make(map[string]*part, len(o.parts))
-	for _, p := range o.parts {
+func (o *shardedOptimizer) keyIndex() func(key string) *shardedParam {
+	byName := make(map[string]*shardedParam, len(o.params))
+	for _, p := range o.params {
 		byName[p.Name] = p
 	}
-	return func(key string) *part {
+	return func(key string) *shardedParam {
 		name := key
 		for byName[name] == nil || name == key {
 			dot := strings.LastIndexByte(name, '.')

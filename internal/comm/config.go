@@ -18,6 +18,12 @@ const (
 	NCCL = "nccl"
 )
 
+// The values of dist.Protocol.
+const (
+	Gallop  = "gallop"
+	PyTorch = "pytorch"
+)
+
 // Config has the fields of dist.Config, which documents them.
 type Config struct {
 	Backend      string
@@ -25,10 +31,13 @@ type Config struct {
 	ChooseDevice bool
 	Timeout      time.Duration
 	NoChecks     bool
+	Protocol     string
 	NCCL         NCCLConfig
 	Logger       *slog.Logger
 
+	// Set by resolved.
 	joinTimeout time.Duration
+	protocol    protocol
 }
 
 // NCCLConfig has the fields of dist.NCCLConfig.
@@ -42,7 +51,8 @@ type NCCLConfig struct {
 func (c Config) resolved() (Config, error) {
 	source := "Config.Backend"
 	if c.Backend == "" {
-		source, c.Backend = "GALLOP_BACKEND", cmp.Or(os.Getenv("GALLOP_BACKEND"), Auto)
+		source = "GALLOP_BACKEND"
+		c.Backend = cmp.Or(os.Getenv(source), Auto)
 	}
 	if c.Backend != Auto && c.Backend != Gloo && c.Backend != NCCL {
 		return c, fmt.Errorf("%s=%q is not a backend; use auto, gloo or nccl", source, c.Backend)
@@ -54,6 +64,10 @@ func (c Config) resolved() (Config, error) {
 		c.NoChecks = true
 	default:
 		return c, fmt.Errorf("GALLOP_CHECKS=%q is neither on nor off", checks)
+	}
+
+	if err := c.resolveProtocol(); err != nil {
+		return c, err
 	}
 
 	if text := os.Getenv("GALLOP_TIMEOUT"); c.Timeout == 0 && text != "" {
@@ -84,7 +98,31 @@ func (c Config) resolved() (Config, error) {
 	return c, err
 }
 
-func (c Config) asPyTorch() bool { return c.NoChecks && c.Backend != Auto }
+// resolveProtocol is the one place that decides on the protocol. It needs Backend and NoChecks.
+func (c *Config) resolveProtocol() error {
+	source := "Config.Protocol"
+	if c.Protocol == "" {
+		source = "GALLOP_PROTOCOL"
+		c.Protocol = os.Getenv(source)
+	}
+	if c.Protocol == "" && c.NoChecks && c.Backend != Auto { // the documented default
+		c.Protocol = PyTorch
+	}
+	switch c.Protocol {
+	case "", Gallop:
+		c.Protocol = Gallop
+		c.protocol = gallopProtocol{}
+	case PyTorch:
+		if !c.NoChecks && os.Getenv("GALLOP_CHECKS") == "on" {
+			return fmt.Errorf("%s=%q contradicts GALLOP_CHECKS=on, since Python ranks do not compare calls; unset one of them", source, c.Protocol)
+		}
+		c.NoChecks = true
+		c.protocol = pytorchProtocol{}
+	default:
+		return fmt.Errorf("%s=%q is not a protocol; use gallop or pytorch", source, c.Protocol)
+	}
+	return nil
+}
 
 // wantsNCCL reports whether the group will use NCCL if it can.
 func (c Config) wantsNCCL() bool {

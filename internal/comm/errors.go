@@ -15,25 +15,6 @@ var (
 	ErrClosed   = errors.New("the group is closed")
 )
 
-// sharedKinds numbers the kinds that one rank reports to the others.
-var sharedKinds = []error{ErrRankLost, ErrTimeout, ErrMismatch}
-
-const nobody = -1
-
-// failure is why a group stopped working.
-type failure struct {
-	kind  error
-	text  string
-	blame int // a rank of the whole job, or nobody
-}
-
-func (f *failure) Error() string { return f.text }
-func (f *failure) Unwrap() error { return f.kind }
-
-func mismatch(calls string) *failure {
-	return &failure{ErrMismatch, "the ranks made different calls: " + calls, nobody}
-}
-
 // rankList names ranks in a sentence: "rank 1", "ranks 1, 2 and 5".
 func rankList(ranks []int) string {
 	const most = 8

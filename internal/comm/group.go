@@ -31,11 +31,9 @@ func Join(ctx context.Context, job Job, config Config) (*Group, error) {
 		ranks[i] = i
 	}
 	m := newMember(config, job, ranks)
-	if err := m.join(ctx, m.findJob); err != nil {
+	meet := func(ctx context.Context) (route, error) { return config.protocol.meet(ctx, m) }
+	if err := m.join(ctx, meet); err != nil {
 		return nil, fmt.Errorf("dist: joining as rank %d of %d: %w", job.Rank, job.WorldSize, err)
-	}
-	if m.store != nil && config.asPyTorch() {
-		joinedAsPyTorch.Store(m.store.address(), true)
 	}
 	return newGroup(m), nil
 }
@@ -67,8 +65,8 @@ func (g *Group) Device() torch.Device { return g.m.device }
 // Transport says what the group's collectives travel by.
 func (g *Group) Transport() string { return g.m.transport }
 
-// AsPyTorch reports whether the group keeps to PyTorch's own sequence of collectives.
-func (g *Group) AsPyTorch() bool { return g.m.config.asPyTorch() }
+// Protocol returns [Gallop] or [PyTorch].
+func (g *Group) Protocol() string { return g.m.config.Protocol }
 
 // Object returns the shim's side of the group, which stays the group's. Use it inside [Group.Guard].
 func (g *Group) Object() *native.Object { return g.m.object.Load() }

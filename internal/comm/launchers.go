@@ -52,7 +52,8 @@ func (e *environment) paddle() place {
 		if err != nil {
 			e.fail("%s has %q, which is not HOST:PORT", name, endpoint)
 		}
-		if hosts = append(hosts, host); i == 0 {
+		hosts = append(hosts, host)
+		if i == 0 {
 			p.addr, p.port = host, e.port(name, port)
 		}
 	}
@@ -67,10 +68,11 @@ func (e *environment) paddle() place {
 				}
 				return n
 			}
-			if here := hosts[p.rank.value]; !p.localSize.set() {
-				p.localSize = number{"this host's share of " + name, count(hosts, here)}
+			here := hosts[p.rank.value]
+			if !p.localSize.set() {
+				p.localSize = number{"this host's count in " + name, count(hosts, here)}
 			}
-			if here := hosts[p.rank.value]; !p.localRank.set() {
+			if !p.localRank.set() {
 				p.localRank = number{"this rank's place in " + name, count(hosts[:p.rank.value], here)}
 			}
 		}
@@ -96,7 +98,8 @@ func (e *environment) slurm() place {
 	p.localRank = e.number(0, "SLURM_LOCALID")
 	if name, list := e.text("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE"); name != "" {
 		node := e.number(0, "SLURM_NODEID").value
-		if p.localSize = (number{name, tasksOnNode(list, node)}); p.localSize.value == 0 {
+		p.localSize = number{name, tasksOnNode(list, node)}
+		if p.localSize.value == 0 {
 			e.fail("%s=%q is not a list of task counts, such as 4(x2),3, that covers node %d", name, list, node)
 		}
 	}

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"runtime"
-	"slices"
 	"time"
 
 	"github.com/gallop-ml/gallop/internal/native"
@@ -16,8 +15,6 @@ import (
 var (
 	ncclVersion   = native.NewFunc("nccl.version")
 	ncclConnect   = native.NewFunc("nccl.connect")
-	identifyGPU   = native.NewFunc("cuda.identify")
-	glooAllGather = native.NewFunc("gloo.all_gather")
 	groupPollNCCL = native.NewFunc("dist.poll_nccl")
 	groupDrain    = native.NewFunc("dist.drain")
 )
@@ -41,7 +38,8 @@ func (m *member) synchronize(ctx context.Context) error {
 	if ctx.Err() != nil {
 		return fmt.Errorf("dist: Synchronize: %w", contextError(ctx))
 	}
-	if err := m.drain(ctx); !m.closed.Load() {
+	err := m.drain(ctx)
+	if !m.closed.Load() {
 		return err
 	}
 	if lost := m.lost.Load(); lost != nil {
@@ -112,7 +110,7 @@ func (m *member) connectNCCL(ctx context.Context, gloo *native.Object) (*native.
 	var store *native.Object
 	if gloo != nil {
 		store = m.store.client
-		sharing, err := m.findSharedGPU(ctx, gloo)
+		sharing, err := m.config.protocol.findSharedGPU(ctx, m, gloo)
 		switch {
 		case err != nil:
 			return nil, fmt.Errorf("comparing the ranks' GPUs: %w", err)
@@ -129,37 +127,13 @@ func (m *member) connectNCCL(ctx context.Context, gloo *native.Object) (*native.
 		return nil, err
 	}
 	o := m.config.NCCL
-	v, err := interruptible(ctx, ncclConnect, store, m.name, m.rank, m.ranks, m.device,
-		m.config.libraryTimeout(), o.HighPriority, o.MinCTAs, o.MaxCTAs, o.Network)
+	v, err := interruptible(ctx, func() (native.Values, error) {
+		return ncclConnect.Try(store, m.name, m.rank, m.ranks, m.device, m.config.libraryTimeout(), o.HighPriority, o.MinCTAs, o.MaxCTAs, o.Network)
+	})
 	if err != nil {
 		return nil, fmt.Errorf("connecting NCCL on %v: %w", m.device, err)
 	}
 	return v.Object(0), nil
-}
-
-// findSharedGPU names two ranks that have the same GPU, if any do. Their indices cannot tell, since a
-// scheduler may show each rank its own GPU as cuda:0.
-func (m *member) findSharedGPU(ctx context.Context, gloo *native.Object) (string, error) {
-	if m.config.asPyTorch() { // a Python rank would not answer
-		return "", nil
-	}
-	identity, err := identifyGPU.Try(m.device)
-	if err != nil {
-		return "", err
-	}
-	mine := identity.String(1)
-	all, err := interruptible(ctx, glooAllGather, gloo, mine)
-	if err != nil {
-		return "", err
-	}
-	users := map[string]int{}
-	for rank, uuid := range slices.Collect(slices.Chunk([]byte(all.String(0)), len(mine))) {
-		if other, taken := users[string(uuid)]; taken {
-			return rankList([]int{m.ranks[other], m.ranks[rank]}) + " share a GPU", nil
-		}
-		users[string(uuid)] = rank
-	}
-	return "", nil
 }
 
 // setNCCLVariables changes the defaults that suit a Python script, but not a program that handles its

@@ -26,7 +26,7 @@ var (
 type store struct {
 	host    string
 	port    int
-	serving bool // whether it holds a share of this process's server
+	serving bool // whether it is one of the users of this process's server
 	client  *native.Object
 	localIP net.IP // of this host, on the way to the store
 }
@@ -107,7 +107,7 @@ func (s *store) connect(ctx context.Context, workers *int, timeout int64) error 
 		return fmt.Errorf("rank 0 has not arrived, or MASTER_ADDR and MASTER_PORT are wrong: nothing answers at %s (%v)", s.address(), refusal) //nolint:errorlint // the caller wraps the reason for giving up
 	}
 	s.client.Free()
-	v, err := interruptible(ctx, storeConnect, s.host, s.port, workers, timeout)
+	v, err := interruptible(ctx, func() (native.Values, error) { return storeConnect.Try(s.host, s.port, workers, timeout) })
 	if err != nil {
 		return fmt.Errorf("what listens at %s does not answer as this job's store: the port is taken by another program, or rank 0 is stopped", s.address())
 	}
@@ -116,13 +116,15 @@ func (s *store) connect(ctx context.Context, workers *int, timeout int64) error 
 }
 
 func (s *store) set(ctx context.Context, key, value string) error {
-	_, err := interruptible(ctx, storeSet, s.client, key, value)
+	client := s.client // a call that ctx abandons may outlive this connection
+	_, err := interruptible(ctx, func() (native.Values, error) { return storeSet.Try(client, key, value) })
 	return err
 }
 
 // peek returns a key's value, or "" if it has none yet.
 func (s *store) peek(ctx context.Context, key string) (string, error) {
-	v, err := interruptible(ctx, storePeek, s.client, key)
+	client := s.client
+	v, err := interruptible(ctx, func() (native.Values, error) { return storePeek.Try(client, key) })
 	if err != nil {
 		return "", err
 	}
@@ -148,14 +150,14 @@ func (s *store) close() {
 
 // interruptible makes a native call that cannot be cancelled, but stops waiting for it when ctx
 // ends. The call then runs out its own timeout, and the collector frees what it made.
-func interruptible(ctx context.Context, f *native.Func, args ...any) (native.Values, error) {
+func interruptible(ctx context.Context, call func() (native.Values, error)) (native.Values, error) {
 	type result struct {
 		values native.Values
 		err    error
 	}
 	done := make(chan result, 1)
 	go func() {
-		values, err := f.Try(args...)
+		values, err := call()
 		done <- result{values, err}
 	}()
 	select {

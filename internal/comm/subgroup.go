@@ -28,41 +28,49 @@ func (g *Group) subgroup(ctx context.Context, ranks []int) (*Group, error) {
 	for i, rank := range ranks {
 		world[i] = parent.ranks[rank]
 	}
-	// PyTorch numbers the groups of a job in the order of their making, and nests their keys.
+	// Every rank counts the call, member or not: PyTorch numbers the groups of a job in the order of
+	// their making, and nests their keys.
 	name := parent.name + "//" + strconv.FormatInt(g.subgroups.Add(1), 10)
 
-	exchanging := !parent.config.asPyTorch() && g.Size() > 1
-	if exchanging {
-		if err := g.agreeOn(ctx, ranks); err != nil {
-			return nil, err
-		}
-	}
-	var sub *Group
+	var sub *member
 	if slices.Contains(ranks, g.Rank()) {
 		config := parent.config
-		config.Device, config.ChooseDevice = parent.device, false
-		m := newMember(config, parent.job, world)
-		m.name = name
-		err := m.join(ctx, func(ctx context.Context, j *joining) error { return m.findSubgroup(ctx, j, g, ranks[0]) })
-		if err != nil {
-			g.Abort(err) // its other ranks are waiting
-			return nil, err
-		}
-		parent.adopt(m)
-		sub = newGroup(m)
-	} else if exchanging && len(ranks) > 1 {
-		if _, err := BroadcastValue(ctx, g, invitation{}, ranks[0]); err != nil {
-			return nil, err
-		}
+		config.Device = parent.device
+		config.ChooseDevice = false
+		sub = newMember(config, parent.job, world)
+		sub.name = name
 	}
-	if exchanging {
-		// The store must outlast the joining, also when its rank is no member.
-		if err := g.Run(ctx, Operation{Kind: Barrier}); err != nil {
-			sub.Close()
-			return nil, err
-		}
+	err := parent.config.protocol.formSubgroup(ctx, g, ranks, sub)
+	if sub == nil {
+		return nil, err
 	}
-	return sub, nil
+	if err != nil {
+		sub.close()
+		return nil, err
+	}
+	return newGroup(sub), nil
+}
+
+// admit joins this rank's member of a subgroup, which calls meet once it has reached the store.
+func (g *Group) admit(ctx context.Context, sub *member, meet func(context.Context) (route, error)) error {
+	err := sub.join(ctx, func(ctx context.Context) (route, error) {
+		sub.store = &store{host: g.m.store.host, port: g.m.store.port}
+		if g.m.store.serving { // and must go on doing so if the parent closes first
+			if err := sub.store.serve(); err != nil {
+				return route{}, err
+			}
+		}
+		if err := sub.store.connect(ctx, nil, sub.config.libraryTimeout()); err != nil {
+			return route{}, err
+		}
+		return meet(ctx)
+	})
+	if err != nil {
+		g.Abort(err) // its other ranks are waiting
+		return err
+	}
+	g.m.adopt(sub)
+	return nil
 }
 
 // adopt makes sub one of the member's family, and forgets those that no longer matter.
@@ -86,40 +94,3 @@ func (m *member) family() []*member {
 
 // settled reports whether the group is closed, with nothing left to report.
 func (m *member) settled() bool { return m.closed.Load() && m.lost.Load() == nil }
-
-func (g *Group) agreeOn(ctx context.Context, ranks []int) error {
-	all, err := AllGatherValues(ctx, g, ranks)
-	if err != nil {
-		return err
-	}
-	for rank, theirs := range all {
-		if !slices.Equal(theirs, all[0]) {
-			return fmt.Errorf("%w: rank %d passed %v but rank %d passed %v", ErrMismatch, g.m.ranks[0], all[0], g.m.ranks[rank], theirs)
-		}
-	}
-	return nil
-}
-
-// findSubgroup meets the other members by way of their parent group, in which first is their first.
-func (m *member) findSubgroup(ctx context.Context, j *joining, parent *Group, first int) error {
-	m.store = &store{host: parent.m.store.host, port: parent.m.store.port}
-	if parent.m.store.serving {
-		if err := m.store.serve(); err != nil {
-			return err
-		}
-	}
-	if err := m.store.connect(ctx, nil, m.config.libraryTimeout()); err != nil || m.config.asPyTorch() {
-		return err
-	}
-	var inv invitation
-	var err error
-	if m.rank == 0 {
-		if inv, err = m.host(j); err != nil {
-			return err
-		}
-	}
-	if inv, err = BroadcastValue(ctx, parent, inv, first); err != nil {
-		return err
-	}
-	return m.accept(ctx, j, parent.m.roster[first].IP, inv)
-}

@@ -2,6 +2,7 @@ package comm
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -9,7 +10,7 @@ import (
 )
 
 // departureGrace is how long an operation may go on after a rank in it has died. The rank may have
-// done its part and exited without Close; if not, the transport usually notices at once.
+// finished the call and exited without Close; if not, the transport usually notices at once.
 const departureGrace = time.Second
 
 // watch looks at the group a few times a second, and warns of or ends a wait that is too long. So a
@@ -28,7 +29,8 @@ func (m *member) watch() {
 		}
 		s := m.status()
 		if !s.continues(last) {
-			warnAt, excused = m.config.firstWarning(), 0
+			warnAt = m.config.firstWarning()
+			excused = 0
 		}
 		// Time that this process spent suspended, as a scheduler may do to a whole job, is not the
 		// other ranks' fault.
@@ -38,20 +40,22 @@ func (m *member) watch() {
 		last = s
 		waited := s.waited - excused
 
-		d, deserted := m.departureBehind(s)
+		d, blocked := m.blockingDeparture(s)
 		switch {
 		case s.fault != noFault:
 			_ = m.explain() // it tells the other ranks, though no caller here may be waiting
-		case deserted && s.call != "" && time.Since(d.when) > departureGrace:
+		case blocked && s.call != "" && time.Since(d.when) > departureGrace:
 			m.fail(m.loss(d.Status))
 		case waited >= m.config.Timeout:
-			if why, blame := m.diagnose(s); m.status().continues(s) {
+			why, blame := m.diagnose(s)
+			if m.status().continues(s) { // asking takes time, in which the call may have ended
 				m.fail(&failure{ErrTimeout, fmt.Sprintf("%s timed out after %v on rank %d: %s (GALLOP_TIMEOUT sets the limit)",
 					s.call, m.config.Timeout, m.job.Rank, why), blame})
 			}
 		case waited >= warnAt:
 			warnAt = waited + max(waited, 5*time.Second)
-			if why, _ := m.diagnose(s); m.status().continues(s) && m.alive.Err() == nil {
+			why, _ := m.diagnose(s)
+			if m.status().continues(s) && m.alive.Err() == nil {
 				m.config.Logger.Warn(fmt.Sprintf("dist: rank %d has waited %v in %s: %s",
 					m.job.Rank, waited.Round(100*time.Millisecond), s.call, why), "timeout", m.config.Timeout)
 			}
@@ -75,7 +79,7 @@ func (m *member) diagnose(s status) (why string, blame int) {
 		if peer := m.onlyPeer(s); peer != nobody {
 			return fmt.Sprintf("rank %d has not made the matching call", peer), peer
 		}
-		return "some rank has not made this call; with checks on, it would be named", nobody
+		return "some rank has not made this call; under Gallop's protocol, it would be named", nobody
 	}
 	if calls := m.differentCalls(report); calls != "" {
 		m.fail(mismatch(calls))
@@ -84,25 +88,31 @@ func (m *member) diagnose(s status) (why string, blame int) {
 	var silent, behind []int
 	var notes []string
 	for _, r := range report {
-		switch rank := m.ranks[r.Rank]; {
-		case r.Rank == m.rank || s.peer != nobody && r.Rank != s.peer && len(report) > 1:
-		case r.State == monitor.Silent:
+		// Send and Recv wait for their peer alone. A report of one rank says that the hub is silent.
+		bystander := s.peer != nobody && r.Rank != s.peer && len(report) > 1
+		if r.Rank == m.rank || bystander {
+			continue
+		}
+		rank := m.ranks[r.Rank]
+		if r.State == monitor.Silent {
 			silent = append(silent, rank)
-		case r.State == monitor.Running && (s.peer != nobody || r.Calls < s.number):
+			continue
+		}
+		if r.State == monitor.Running && (s.peer != nobody || r.Calls < s.number) {
 			behind = append(behind, rank)
-			fallthrough
-		default:
-			if r.Doing != "" && r.Doing != s.call && len(notes) < 3 {
-				notes = append(notes, fmt.Sprintf("rank %d is in %s", rank, r.Doing))
-			}
+		}
+		if r.Doing != "" && r.Doing != s.call && len(notes) < 3 {
+			notes = append(notes, fmt.Sprintf("rank %d is in %s", rank, r.Doing))
 		}
 	}
 	blame = nobody
 	if len(behind) > 0 {
-		notes, blame = append([]string{"no matching call from " + rankList(behind) + ", still running"}, notes...), behind[0]
+		notes = slices.Insert(notes, 0, "no matching call from "+rankList(behind)+", still running")
+		blame = behind[0]
 	}
-	if len(silent) > 0 {
-		notes, blame = append([]string{"no answer from " + rankList(silent) + ", stopped, frozen or cut off"}, notes...), silent[0]
+	if len(silent) > 0 { // the likelier cause, since others may be behind only through waiting for it
+		notes = slices.Insert(notes, 0, "no answer from "+rankList(silent)+", stopped, frozen or cut off")
+		blame = silent[0]
 	}
 	if len(notes) == 0 {
 		return "every rank has made the call, but the data is not getting through; check the network", nobody

@@ -62,7 +62,7 @@ func (g *Group) AllGather(ctx context.Context, t *torch.Tensor) ([]*torch.Tensor
 }
 
 // AllGatherInto fills whole with every rank's part, end to end in rank order. The parts have one
-// shape. A rank's part may be its own stretch of whole.
+// shape. A rank's part may be its own chunk of whole.
 func (g *Group) AllGatherInto(ctx context.Context, whole, part *torch.Tensor) error {
 	return g.comm().Run(ctx, comm.Operation{Kind: comm.AllGatherInto}, whole, part)
 }
@@ -84,8 +84,8 @@ func (g *Group) scattered(t *torch.Tensor, parts []*torch.Tensor, root int) []*t
 	return append([]*torch.Tensor{t}, parts...)
 }
 
-// ReduceScatter reduces whole across ranks, cuts the result into equal stretches, and writes stretch
-// r to rank r's part. A rank's part may be its own stretch of whole; the rest does not change.
+// ReduceScatter reduces whole across ranks, cuts the result into equal chunks, and writes chunk
+// r to rank r's part. A rank's part may be its own chunk of whole; the rest does not change.
 func (g *Group) ReduceScatter(ctx context.Context, part, whole *torch.Tensor, op Op) error {
 	return g.comm().Run(ctx, comm.Operation{Kind: comm.ReduceScatter, Op: comm.Op(op)}, part, whole)
 }

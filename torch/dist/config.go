@@ -21,8 +21,21 @@ const (
 	NCCL Backend = "nccl"
 )
 
+// Protocol says what ranks expect of each other, beyond the collectives that the program calls.
+type Protocol string
+
+const (
+	// GallopProtocol is for jobs whose ranks are all Gallop programs. They compare their calls, share
+	// memory on a host, and tell each other which rank has failed.
+	GallopProtocol Protocol = "gallop"
+	// PyTorchProtocol uses just the store keys and collectives that torch.distributed would, so that
+	// other ranks can be Python programs. It implies [Config.NoChecks], and makes [Auto] use gloo for
+	// CPU tensors. Errors name a rank only in a group of two, and gathered tensors must have one shape.
+	PyTorchProtocol Protocol = "pytorch"
+)
+
 // Config holds the settings of a group. The zero value takes them from the environment, and all
-// ranks must end up with the same Backend and NoChecks.
+// ranks must end up with the same Backend, NoChecks and Protocol.
 type Config struct {
 	// Backend defaults to GALLOP_BACKEND, and then to Auto.
 	Backend Backend
@@ -40,11 +53,11 @@ type Config struct {
 
 	// NoChecks, or GALLOP_CHECKS=off, saves the exchange that compares the ranks' calls before each
 	// collective on gloo and NCCL. Calls that differ may then give garbage or end the process.
-	//
-	// Together with the Gloo backend, it makes the group use just the store keys and collectives
-	// that PyTorch would, so that other ranks can be Python programs. Errors then name no rank, and
-	// gathered tensors must have one shape.
 	NoChecks bool
+
+	// Protocol defaults to GALLOP_PROTOCOL. Without that it is [PyTorchProtocol] if checks are off and
+	// the backend is not Auto, and otherwise [GallopProtocol].
+	Protocol Protocol
 
 	// Logger receives warnings. It defaults to [slog.Default].
 	Logger *slog.Logger
@@ -67,6 +80,7 @@ type NCCLConfig struct {
 func (c Config) comm() comm.Config {
 	return comm.Config{
 		Backend: string(c.Backend), Device: c.Device, ChooseDevice: c.ChooseDevice,
-		Timeout: c.Timeout, NoChecks: c.NoChecks, Logger: c.Logger, NCCL: comm.NCCLConfig(c.NCCL),
+		Timeout: c.Timeout, NoChecks: c.NoChecks, Protocol: string(c.Protocol),
+		Logger: c.Logger, NCCL: comm.NCCLConfig(c.NCCL),
 	}
 }

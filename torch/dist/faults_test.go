@@ -194,7 +194,7 @@ func TestMismatchedCallsAreShownOnEveryRank(t *testing.T) {
 		{
 			func(ctx context.Context, g *dist.Group) error { return errorOf(g.Subgroup(ctx, []int{0, 1})) },
 			func(ctx context.Context, g *dist.Group) error { return errorOf(g.Subgroup(ctx, []int{0, 2})) },
-			"rank 0 passed [0 1] but rank 2 passed [0 2]",
+			"the list of ranks is [0 1] on rank 0 but [0 2] on rank 2",
 		},
 	}
 	onEachTransport(t, func(t *testing.T, backend dist.Backend) {

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gallop-ml/gallop/internal/testing/ranks"
+	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
 )
 
@@ -101,7 +102,7 @@ func TestRanksWithDifferentSettingsAreRefused(t *testing.T) {
 
 func TestBadSettingsAreNamed(t *testing.T) {
 	for name, value := range map[string]string{
-		"GALLOP_BACKEND": "mpi", "GALLOP_CHECKS": "0", "GALLOP_TIMEOUT": "30", "WORLD_SIZE": "two",
+		"GALLOP_BACKEND": "mpi", "GALLOP_CHECKS": "0", "GALLOP_PROTOCOL": "torch", "GALLOP_TIMEOUT": "30", "WORLD_SIZE": "two",
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Setenv(name, value)
@@ -110,6 +111,25 @@ func TestBadSettingsAreNamed(t *testing.T) {
 	}
 	assert.ErrorContains(t, errorOf(dist.Init(t.Context(), dist.Config{Timeout: -1})), "Config.Timeout")
 	assert.ErrorContains(t, errorOf(dist.Init(t.Context(), dist.Config{Backend: "x"})), "Config.Backend")
+	assert.ErrorContains(t, errorOf(dist.Init(t.Context(), dist.Config{Protocol: "x"})), "Config.Protocol")
+	t.Setenv("GALLOP_CHECKS", "on")
+	assert.ErrorContains(t, errorOf(dist.Init(t.Context(), dist.Config{Protocol: dist.PyTorchProtocol})), `Config.Protocol="pytorch" contradicts GALLOP_CHECKS=on`)
+}
+
+// Only Gallop's protocol can join twice, gather unequal shapes, and say which rank has left.
+func TestGallopsProtocolCanBeChosenWithChecksOff(t *testing.T) {
+	t.Parallel()
+	ranks.Run(t, 2, func(t *testing.T) {
+		config := dist.Config{Backend: dist.Gloo, NoChecks: true, Protocol: dist.GallopProtocol}
+		join(t, config).Close()
+		g := join(t, config)
+		all, err := g.AllGather(t.Context(), torch.Ones([]int{1 + g.Rank()}))
+		require.NoError(t, err)
+		assert.Equal(t, 2, all[1].Numel())
+		if g.Rank() == 0 {
+			failsWith(t, g.Barrier(t.Context()), dist.ErrRankLost, `rank 1 \(.*\) has closed the group`)
+		}
+	}, ranks.Env("GALLOP_PROTOCOL=pytorch"))
 }
 
 func TestLocalRanksAreWorkedOutWhereTheLauncherGivesNone(t *testing.T) {

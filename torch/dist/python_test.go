@@ -18,10 +18,18 @@ import (
 
 func TestAPythonRankSharesTheJob(t *testing.T) {
 	t.Parallel()
-	for python := range 2 { // either may serve the store
-		ranks.Run(t, 2, callsOfPeerScript, ranks.Env("GALLOP_BACKEND=gloo", "GALLOP_CHECKS=off"),
+	for _, c := range []struct {
+		python int // either may serve the store
+		config dist.Config
+		env    []string
+	}{
+		{python: 0, config: dist.Config{Protocol: dist.PyTorchProtocol}},
+		{python: 1, env: []string{"GALLOP_PROTOCOL=pytorch"}},
+		{python: 0, env: []string{"GALLOP_BACKEND=gloo", "GALLOP_CHECKS=off"}},
+	} {
+		ranks.Run(t, 2, func(t *testing.T) { callsOfPeerScript(t, join(t, c.config)) }, ranks.Env(c.env...),
 			ranks.Command(func(rank int, cmd *exec.Cmd) {
-				if rank == python {
+				if rank == c.python {
 					cmd.Path = oracle.Python(t)
 					cmd.Args = []string{cmd.Path, "testdata/peer.py"}
 					cmd.Env = append(cmd.Env, "GLOO_SOCKET_IFNAME=lo")
@@ -30,8 +38,8 @@ func TestAPythonRankSharesTheJob(t *testing.T) {
 	}
 }
 
-func callsOfPeerScript(t *testing.T) {
-	ctx, g := t.Context(), ranks.Group(t)
+func callsOfPeerScript(t *testing.T, g *dist.Group) {
+	ctx := t.Context()
 	me, other := g.Rank(), 1-g.Rank()
 	of := func(rank int) *torch.Tensor { return torch.Arange(4, torch.Float32).AddScalar(10 * rank) }
 	list := func(a, b int) []*torch.Tensor { return []*torch.Tensor{of(a), of(b)} }

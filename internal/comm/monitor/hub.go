@@ -209,7 +209,8 @@ func (h *Hub) announce(m message) {
 
 // ask collects every member's status, once for all who want it meanwhile.
 func (h *Hub) ask(asker net.Conn) {
-	if h.askers = append(h.askers, asker); len(h.askers) > 1 {
+	h.askers = append(h.askers, asker)
+	if len(h.askers) > 1 {
 		return
 	}
 	for rank := range h.seats {

@@ -146,7 +146,8 @@ func (j *job) commands(ctx context.Context, t *testing.T, n int, id string) []*e
 		for _, change := range j.changes {
 			change(rank, cmd)
 		}
-		if commands[rank] = cmd; isTest(cmd) {
+		commands[rank] = cmd
+		if isTest(cmd) {
 			tests++
 		}
 	}
