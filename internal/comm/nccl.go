@@ -94,7 +94,10 @@ func (m *member) checkBackend() error {
 	case !m.config.wantsNCCL():
 		return nil
 	case m.device.Type() == "cuda":
-		return cuda.WithDevice(m.device, func() {})
+		if err := cuda.WithDevice(m.device, func() {}); err != nil {
+			return fmt.Errorf("using %v: %w", m.device, err)
+		}
+		return nil
 	case v.Int(0) == 0:
 		return errors.New("NCCL was asked for, but this runtime's libtorch was built without it; run `gallop setup --cuda`, or use the gloo backend")
 	}
