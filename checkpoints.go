@@ -132,7 +132,8 @@ func (c *Checkpoints) load(ctx context.Context, read func(checkpoint.State) (*ch
 	if a.Rank() >= info.WorldSize && !a.sameRandomness {
 		rng.Seed(rng.Derive(a.seed, a.Rank(), info.Step))
 	}
-	a.updates, a.streamChosen = info.Step, true
+	a.updates = info.Step
+	a.streamChosen = true
 	a.metrics.resumeAt(info.Step)
 	a.logger.Info("resumed", "checkpoint", info.Location, "step", info.Step)
 	return info, nil

@@ -139,13 +139,16 @@ func (a *Accelerator) isPrepared(part any) bool {
 	return isOptimizer && slices.Contains(a.optimizers, opt) || slices.Contains(a.models, part)
 }
 
-// PrepareLoader returns a loader of this rank's share of a source, with its batches on the device.
+// PrepareLoader returns a loader of this rank's shard of a source, with its batches on the device.
 // It fills in config's Rank, WorldSize, LocalSize, Device and AnyRank, and Seed if that is nil.
 func PrepareLoader[B any](a *Accelerator, source data.Source[B], config data.Config) *data.Loader[B] {
 	if config.Seed == nil {
 		config.Seed = new(a.seed)
 	}
-	config.Rank, config.WorldSize, config.LocalSize, config.Device = a.Rank(), a.WorldSize(), a.LocalSize(), a.device
+	config.Rank = a.Rank()
+	config.WorldSize = a.WorldSize()
+	config.LocalSize = a.LocalSize()
+	config.Device = a.device
 	if a.can.ModelParallel {
 		config.Rank, config.WorldSize = 0, 1
 	}

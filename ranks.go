@@ -91,7 +91,8 @@ func (a *Accelerator) allGather(ctx context.Context, rows *torch.Tensor) (*torch
 	}
 	var mine kind
 	if rows != nil {
-		if rows = rows.Detach(); rows.Dim() == 0 {
+		rows = rows.Detach()
+		if rows.Dim() == 0 {
 			rows = rows.Unsqueeze(0)
 		}
 		mine = kind{rows.DType(), rows.Size(0), rows.Shape()[1:], rows.Device() == torch.CPU}
@@ -150,7 +151,7 @@ func (a *Accelerator) MainFirst(ctx context.Context, f func() error) error {
 	return nil
 }
 
-// Share returns this rank's stretch of items. The stretches follow one another in rank order, cover
+// Share returns this rank's chunk of items. The chunks follow one another in rank order, cover
 // each item once, and differ in length by at most one.
 func Share[S ~[]E, E any](a *Accelerator, items S) S {
 	size, extra := len(items)/a.WorldSize(), len(items)%a.WorldSize()

@@ -136,7 +136,7 @@ func TestAnOverflowOnOneRankSkipsOnAll(t *testing.T) {
 		for number := 1; number <= 4; number++ {
 			gradient, before := []float32{1, 1}, position()
 			if number == 3 && acc.Rank() == 1 {
-				gradient[0] = float32(math.Inf(1)) // when sharded, in rank 0's share
+				gradient[0] = float32(math.Inf(1)) // when sharded, in rank 0's shard
 			}
 			result := step(ctx, t, acc, opt, [][]float32{gradient}, model.loss)
 			require.Equal(t, []any{number, number != 3, number == 3}, []any{result.Number, result.Applied(), before == position()})

@@ -48,9 +48,11 @@ func currentLease(ctx context.Context, folder storage.Folder) (number int, conte
 		return 0, nil, err
 	}
 	for range leaseReads { // its holder may replace it during one
-		if content, err = storage.ReadFile(ctx, folder, leaseFile(number), 4096); errors.Is(err, fs.ErrNotExist) {
+		content, err = storage.ReadFile(ctx, folder, leaseFile(number), 4096)
+		if errors.Is(err, fs.ErrNotExist) {
 			return 0, nil, nil // released just now
-		} else if err == nil {
+		}
+		if err == nil {
 			break
 		}
 	}
@@ -69,7 +71,8 @@ func takeLease(ctx context.Context, folder storage.Folder, term time.Duration) (
 			return nil, err
 		}
 		var content []byte
-		if number, content, err = currentLease(ctx, folder); err == nil && number > 0 && !bytes.Equal(content, seen) {
+		number, content, err = currentLease(ctx, folder)
+		if err == nil && number > 0 && !bytes.Equal(content, seen) {
 			return nil, inUse(content)
 		}
 	}

@@ -53,7 +53,8 @@ func (d *distant) Write(ctx context.Context, name string, body func(io.Writer) e
 
 func (d *distant) Open(ctx context.Context, name string) (storage.File, error) {
 	before := d.writes.Load()
-	if d.delay(); d.writes.Load() != before {
+	d.delay()
+	if d.writes.Load() != before {
 		return nil, errors.New("it was replaced while it was being read")
 	}
 	return d.Folder.Open(ctx, name)

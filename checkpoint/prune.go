@@ -33,10 +33,12 @@ func (s *Store) prune(ctx context.Context, newest slot, info Info, older []slot)
 		} else if err != nil {
 			return err
 		}
-		if lastStep = old.step; !full {
+		lastStep = old.step
+		if !full {
 			kept++
 		}
-		if score := oldInfo.Score; s.config.KeepBest != 0 && score != nil && (bestScore == nil || float64(s.config.KeepBest)*(*score-*bestScore) > 0) {
+		score := oldInfo.Score
+		if s.config.KeepBest != 0 && score != nil && (bestScore == nil || float64(s.config.KeepBest)*(*score-*bestScore) > 0) {
 			best, bestScore = old, score
 		}
 	}

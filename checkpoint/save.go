@@ -153,9 +153,11 @@ func (s *Store) commit(ctx context.Context, info Info, parts map[string]saved) e
 	}
 	delete(s.bad, next.dir())
 	// A job that took over just before the manifest was written has cleared away the other files.
-	if err = s.lock.check(ctx); errors.Is(err, ErrInUse) {
+	err = s.lock.check(ctx)
+	if errors.Is(err, ErrInUse) {
 		return err
-	} else if err == nil {
+	}
+	if err == nil {
 		err = errors.Join(s.folder.Remove(ctx, next.dir()+markerSuffix), s.prune(ctx, next, info, c.committed))
 	}
 	if err != nil { // the checkpoint is safe, so the run goes on

@@ -38,7 +38,8 @@ type job struct {
 func Open(ctx context.Context, group *dist.Group, location string, options ...Option) (*Store, error) {
 	s := &Store{group: group, location: storage.Redact(location), lastTime: time.Now(), bad: map[string]bool{}}
 	var err error
-	if s.config, err = NewConfig(options...); err == nil && group.Rank() == 0 {
+	s.config, err = NewConfig(options...)
+	if err == nil && group.Rank() == 0 {
 		err = s.claim(ctx, location)
 	}
 	if err = agree(ctx, group, err); err != nil {

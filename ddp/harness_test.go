@@ -88,7 +88,8 @@ func runScenario(t *testing.T, world *dist.Group, sharded bool, s scenario) {
 }
 
 func (r *rank) start(config ddp.Config) {
-	if r.strategy = ddp.NewStrategy(config); r.sharded {
+	r.strategy = ddp.NewStrategy(config)
+	if r.sharded {
 		r.strategy = ddp.NewShardedStrategy(config)
 	}
 	require.NoError(r, r.strategy.Start(r.Context(), r.Group))
@@ -167,7 +168,8 @@ func (r *rank) matches(alone any, aloneOpt optim.Optimizer, model any, opt optim
 	r.sameOnAllRanks(nn.Parameters(model))
 	want, err := aloneOpt.State()
 	require.NoError(r, err)
-	if got := r.state(opt); r.Rank() == 0 || !r.sharded {
+	got := r.state(opt)
+	if r.Rank() == 0 || !r.sharded {
 		oracle.CloseDicts(r, want.Tensors, got.Tensors, 1e-5)
 		require.Equal(r, string(want.Values), string(got.Values))
 	}

@@ -133,7 +133,8 @@ func oddTensors(r *rank) {
 	}
 	want, err := aloneOpt.State()
 	require.NoError(r, err)
-	if got := r.state(opt); r.Rank() == 0 {
+	got := r.state(opt)
+	if r.Rank() == 0 {
 		oracle.CloseDicts(r, want.Tensors, got.Tensors, 2e-2)
 	}
 }

@@ -68,7 +68,8 @@ func (j *restartJob) train(from, to int) {
 }
 
 func (j *restartJob) save(when string) {
-	if state := j.state(j.opt); j.Rank() == 0 {
+	state := j.state(j.opt)
+	if j.Rank() == 0 {
 		require.NoError(j, weights.Save(j.Context(), j.prefix+when+".model.safetensors", nn.StateDict(j.model)))
 		require.NoError(j, weights.Save(j.Context(), j.prefix+when+".opt.safetensors", state.Tensors))
 		require.NoError(j, os.WriteFile(j.prefix+when+".json", state.Values, 0o600))
@@ -98,7 +99,8 @@ func (j *restartJob) load(prefix string) {
 func (j *restartJob) equals(prefix string) {
 	model, want := j.read(prefix)
 	oracle.EqualDicts(j, model, nn.StateDict(j.model))
-	if got := j.state(j.opt); j.Rank() == 0 {
+	got := j.state(j.opt)
+	if j.Rank() == 0 {
 		oracle.EqualDicts(j, want.Tensors, got.Tensors)
 		require.Equal(j, want.Values, got.Values)
 	}

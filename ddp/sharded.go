@@ -188,7 +188,8 @@ func (o *shardedOptimizer) fillGroups(tensor func(*shardedParam) *torch.Tensor) 
 		g.Params = nil
 	}
 	for _, p := range o.params {
-		if t, g := tensor(p), o.groups[p.group]; t != nil {
+		if t := tensor(p); t != nil {
+			g := o.groups[p.group]
 			g.Params = append(g.Params, torch.NamedTensor{Name: p.Name, Tensor: t})
 		}
 	}

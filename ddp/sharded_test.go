@@ -20,7 +20,7 @@ import (
 func TestSharded(t *testing.T) {
 	runScenarios(t, 3, shardedOnly, []scenario{
 		{"each optimizer equals its unsharded self", eachOptimizer},
-		{"shares are disjoint and cover the gradient", sharesCover},
+		{"shards are disjoint and cover the gradient", shardsCover},
 		{"one optimizer for two models, two for one", mixedOptimizers},
 		{"a skipped update", func(r *rank) {
 			model, alone := twins(newMLP)
@@ -145,7 +145,7 @@ func cloned(dict map[string]*torch.Tensor) map[string]*torch.Tensor {
 	return clones
 }
 
-func sharesCover(r *rank) {
+func shardsCover(r *rank) {
 	model, alone := twins(newMLP)
 	r.start(ddp.Config{})
 	opt := r.prepare(model)
@@ -155,8 +155,8 @@ func sharesCover(r *rank) {
 	}
 	norm := optim.GradNorm(optim.Parameters(opt), 2).Item()
 	totals := []float64{norm * norm, 0}
-	for _, share := range optim.Parameters(opt) {
-		totals[1] += float64(share.Tensor.Numel())
+	for _, shard := range optim.Parameters(opt) {
+		totals[1] += float64(shard.Tensor.Numel())
 	}
 	require.InDelta(r, 67.0/3, totals[1], 2)
 	require.NoError(r, r.AllReduceFloats(r.Context(), totals, dist.Sum))

@@ -150,7 +150,8 @@ func readJob(get func(string) string) (Job, error) {
 func (e *environment) place() place {
 	own := place{launcher: "torchrun", rank: e.number(0, "RANK"), size: e.number(1, "WORLD_SIZE")}
 	if own.rank.set() || own.size.set() {
-		own.localRank, own.localSize = e.number(0, "LOCAL_RANK"), e.number(1, "LOCAL_WORLD_SIZE")
+		own.localRank = e.number(0, "LOCAL_RANK")
+		own.localSize = e.number(1, "LOCAL_WORLD_SIZE")
 	}
 	if own.rank.set() && own.size.set() && own.localRank.set() {
 		return own
@@ -158,8 +159,10 @@ func (e *environment) place() place {
 	// Less than torchrun's full set was exported by hand, so it has to fit what a launcher says.
 	for _, read := range []func() place{e.paddle, e.openMPI, e.slurm} {
 		if p := read(); p.launcher != "" {
-			p.rank, p.size = e.agree(own.rank, p.rank), e.agree(own.size, p.size)
-			p.localRank, p.localSize = e.agree(own.localRank, p.localRank), e.agree(own.localSize, p.localSize)
+			p.rank = e.agree(own.rank, p.rank)
+			p.size = e.agree(own.size, p.size)
+			p.localRank = e.agree(own.localRank, p.localRank)
+			p.localSize = e.agree(own.localSize, p.localSize)
 			return p
 		}
 	}

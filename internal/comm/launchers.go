@@ -54,7 +54,8 @@ func (e *environment) paddle() place {
 		}
 		hosts = append(hosts, host)
 		if i == 0 {
-			p.addr, p.port = host, e.port(name, port)
+			p.addr = host
+			p.port = e.port(name, port)
 		}
 	}
 	if name == "PADDLE_TRAINER_ENDPOINTS" {
@@ -126,7 +127,8 @@ func tasksOnNode(list string, node int) int {
 		if err != nil || tasks < 1 || nodes < 1 {
 			return 0
 		}
-		if node -= nodes; node < 0 {
+		node -= nodes
+		if node < 0 {
 			return tasks
 		}
 	}

@@ -28,14 +28,14 @@ func (g *Group) BroadcastState(ctx context.Context, state torch.State) (torch.St
 	var layout stateLayout
 	if g.Rank() == 0 {
 		layout.Values = state.Values
-		place := map[*torch.Tensor]int{}
+		index := map[*torch.Tensor]int{}
 		for _, name := range slices.Sorted(maps.Keys(state.Tensors)) {
 			t := state.Tensors[name]
-			if _, tied := place[t]; !tied {
-				place[t] = len(layout.Tensors)
+			if _, tied := index[t]; !tied {
+				index[t] = len(layout.Tensors)
 				layout.Tensors = append(layout.Tensors, tensorLayout{DType: t.DType(), Shape: t.Shape()})
 			}
-			layout.Tensors[place[t]].Names = append(layout.Tensors[place[t]].Names, name)
+			layout.Tensors[index[t]].Names = append(layout.Tensors[index[t]].Names, name)
 		}
 	}
 	layout, err := BroadcastValue(ctx, g, layout, 0)

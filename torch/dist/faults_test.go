@@ -106,7 +106,8 @@ func TestAStoppedRankIsWarnedOfAndThenNamed(t *testing.T) {
 		ranks.Run(t, 3, func(t *testing.T) {
 			var log warnings
 			g := join(t, dist.Config{Backend: backend, Timeout: 5 * time.Second, Logger: log.logger()})
-			if meet(t, "joined", 3); g.Rank() == victim {
+			meet(t, "joined", 3)
+			if g.Rank() == victim {
 				signalSelf(syscall.SIGSTOP)
 			}
 			err := g.AllReduce(t.Context(), torch.Ones([]int{3}), dist.Sum)
@@ -253,7 +254,8 @@ func TestEndingAWaitEndsItOnEveryRank(t *testing.T) {
 			for _, c := range cases {
 				for i := range len(waits) {
 					g := join(t, dist.Config{Backend: backend})
-					if meet(t, fmt.Sprint("joined", c.name, i), 2); g.Rank() == 1 {
+					meet(t, fmt.Sprint("joined", c.name, i), 2)
+					if g.Rank() == 1 {
 						ctx, cancel := context.WithCancelCause(t.Context())
 						time.AfterFunc(delay, func() { c.end(g, cancel) })
 						err := waits[i](ctx, g, torch.Ones([]int{3}))
@@ -263,7 +265,8 @@ func TestEndingAWaitEndsItOnEveryRank(t *testing.T) {
 						failsWith(t, err, c.kind, c.here)
 						g.Close() // while rank 0 is silent
 					}
-					if meet(t, fmt.Sprint("ended", c.name, i), 2); g.Rank() == 0 {
+					meet(t, fmt.Sprint("ended", c.name, i), 2)
+					if g.Rank() == 0 {
 						failsWith(t, g.Barrier(t.Context()), dist.ErrRankLost, c.there)
 						g.Close()
 					}
@@ -298,7 +301,8 @@ func TestARankMayLeaveOnceItHasDoneItsPart(t *testing.T) {
 			if g.Rank() == 0 {
 				g.Close()
 			}
-			if meet(t, "left", 3); g.Rank() == 0 {
+			meet(t, "left", 3)
+			if g.Rank() == 0 {
 				return
 			}
 			defer pair.Close()

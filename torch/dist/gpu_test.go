@@ -230,7 +230,8 @@ func TestSimulatedRankThatDiesInsideNCCLIsNamed(t *testing.T) {
 			gpu.StallNCCL(0)
 		}
 		x := allReduceOnes(t, g)
-		if meet(t, "queued", 2); g.Rank() == 1 {
+		meet(t, "queued", 2)
+		if g.Rank() == 1 {
 			signalSelf(syscall.SIGKILL)
 		}
 		x.Sum().Item()

@@ -86,7 +86,8 @@ func TestAOneHostJobListensOnLoopbackOnly(t *testing.T) {
 			require.Eventually(t, func() bool { return len(listening(t)) == 2 }, time.Minute, 10*time.Millisecond)
 			onlyLoopback()
 		}
-		if meet(t, "listening", 2); ranks.Rank() == 1 {
+		meet(t, "listening", 2)
+		if ranks.Rank() == 1 {
 			start()
 		}
 		g := <-done

@@ -91,7 +91,8 @@ func TestTwoHostsAndACutNetwork(t *testing.T) {
 		require.NoError(t, g.AllReduce(t.Context(), x, dist.Sum))
 		assert.Equal(t, 3.0, x.Min().Item())
 
-		if meet(t, "whole", 3); g.Rank() == 2 {
+		meet(t, "whole", 3)
+		if g.Rank() == 2 {
 			require.NoError(t, exec.Command("ip", "link", "set", "wire", "down").Run())
 		}
 		lost := []int{2, 2, 0}[g.Rank()]

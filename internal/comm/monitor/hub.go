@@ -181,7 +181,8 @@ func (h *Hub) handle(from *seat, m message) {
 	case h.closed:
 		return
 	case m.Gone != nil:
-		from.conn, from.status = nil, *m.Gone
+		from.conn = nil
+		from.status = *m.Gone
 		h.announce(m)
 	case m.Failure != nil:
 		// Every rank may report the same failure, and one report is enough.
@@ -240,7 +241,8 @@ func (h *Hub) report() {
 		send(asker, message{Report: report})
 	}
 	h.due.Stop()
-	h.askers, h.due = nil, nil
+	h.askers = nil
+	h.due = nil
 }
 
 // keepFirstDifference keeps a report small, however many calls each member has listed.

@@ -67,7 +67,8 @@ func (l *Link) read() {
 			l.handler.Failed(*m.Failure)
 		case m.Ask:
 			status := l.handler.Progress()
-			status.Rank, status.State = l.rank, Running
+			status.Rank = l.rank
+			status.State = Running
 			send(l.conn, message{Status: &status})
 		case m.Report != nil:
 			select {
