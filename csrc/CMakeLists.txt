@@ -9,6 +9,7 @@ project(gallop_shim LANGUAGES CXX)
 
 set(LIBTORCH "" CACHE PATH "A conda environment, an unpacked libtorch, or a wheel's torch folder")
 option(GALLOP_WERROR "Treat warnings as errors" OFF)
+option(GALLOP_BATCHES "Compile each folder as one file. Off, each file must compile alone" ON)
 
 if(NOT EXISTS "${LIBTORCH}/include/ATen/ATen.h" OR NOT EXISTS "${LIBTORCH}/lib/libtorch_cpu.so")
   message(FATAL_ERROR "LIBTORCH=${LIBTORCH} lacks include/ATen/ATen.h or lib/libtorch_cpu.so")
@@ -29,23 +30,20 @@ string(SHA256 hash "${listing}")
 string(SUBSTRING "${hash}" 0 16 hash)
 file(CONFIGURE OUTPUT source_hash.cpp CONTENT "extern const char kSourceHash[] = \"${hash}\";\n")
 
-file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/*/*.cpp)
 add_library(gallop SHARED ${sources} "${CMAKE_CURRENT_BINARY_DIR}/source_hash.cpp")
 
-# libtorch's headers take far longer to compile than these files, so the files go in a few batches.
-# A name that is private to one file must therefore be unique in its batch.
+# libtorch's headers take far longer to compile than these files, so each folder is one batch. A name
+# that is private to one file must therefore be unique in its folder. compat/ has only headers, and
+# costs no batch.
 foreach(source IN LISTS sources)
-  set(batch core)
-  if(source MATCHES "/(ddp|tuned)[^/]*$")
-    set(batch ${CMAKE_MATCH_1})
-  elseif(source MATCHES "/(dist|shm|nccl|cuda)[^/]*$")
-    set(batch dist)
-  endif()
+  get_filename_component(folder "${source}" DIRECTORY)
+  get_filename_component(batch "${folder}" NAME)
   set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${batch})
 endforeach()
 
 set_target_properties(gallop PROPERTIES
-  UNITY_BUILD ON
+  UNITY_BUILD ${GALLOP_BATCHES}
   UNITY_BUILD_MODE GROUP
   CXX_STANDARD 20
   CXX_STANDARD_REQUIRED ON
@@ -54,11 +52,13 @@ set_target_properties(gallop PROPERTIES
   VISIBILITY_INLINES_HIDDEN ON
   # gallop setup puts a link beside the shim, so that an installation can move.
   BUILD_RPATH "$ORIGIN/libtorch/lib;${LIBTORCH}/lib")
-target_compile_definitions(gallop PRIVATE NDEBUG USE_DISTRIBUTED USE_RPC USE_C10D_GLOO)
+# Without AT_PER_OPERATOR_HEADERS, many of libtorch's headers bring those of every operator.
+target_compile_definitions(gallop PRIVATE
+  NDEBUG USE_DISTRIBUTED USE_RPC USE_C10D_GLOO AT_PER_OPERATOR_HEADERS)
 target_compile_options(gallop PRIVATE -O2 -Wall -Wextra $<$<BOOL:${GALLOP_WERROR}>:-Werror>)
-target_include_directories(gallop PRIVATE include)
+target_include_directories(gallop PRIVATE include src)
 target_include_directories(gallop SYSTEM PRIVATE
-  "${LIBTORCH}/include" "${LIBTORCH}/include/torch/csrc/api/include" src/gloo_stubs)
+  "${LIBTORCH}/include" "${LIBTORCH}/include/torch/csrc/api/include" src/compat/gloo_stubs)
 
 # An old-style rpath also covers libtorch's own dependencies, such as the newer libstdc++ beside it.
 target_link_options(gallop PRIVATE LINKER:--disable-new-dtags LINKER:--no-as-needed)
@@ -89,7 +89,8 @@ if(EXISTS "${LIBTORCH}/lib/libtorch_cuda.so")
       "of the NCCL that it was built with, or name their folder in CMAKE_INCLUDE_PATH.")
   endif()
   get_filename_component(nccl_include "${nccl_header}" DIRECTORY)
-  target_include_directories(gallop SYSTEM PRIVATE ${cuda_includes} "${nccl_include}" src/cuda_stubs)
+  target_include_directories(gallop SYSTEM PRIVATE ${cuda_includes} "${nccl_include}"
+    src/compat/cuda_stubs)
   target_compile_definitions(gallop PRIVATE GALLOP_CUDA USE_C10D_NCCL)
   target_link_libraries(gallop PRIVATE
     "${LIBTORCH}/lib/libtorch_cuda.so" "${LIBTORCH}/lib/libc10_cuda.so")

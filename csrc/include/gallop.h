@@ -41,6 +41,58 @@ enum gallop_status {
   GALLOP_OUT_OF_MEMORY_UNDONE,  // and nothing has changed, so the call may be made again
 };
 
+// The operations of a process group.
+enum gallop_collective {
+  GALLOP_BARRIER,
+  GALLOP_ALL_REDUCE,
+  GALLOP_REDUCE,
+  GALLOP_BROADCAST,
+  GALLOP_ALL_GATHER,
+  GALLOP_ALL_GATHER_INTO,
+  GALLOP_GATHER,
+  GALLOP_SCATTER,
+  GALLOP_REDUCE_SCATTER,
+  GALLOP_ALL_TO_ALL,
+  GALLOP_SEND,
+  GALLOP_RECV,
+  GALLOP_BROADCAST_VALUE,
+  GALLOP_ALL_GATHER_VALUES,
+  GALLOP_ALL_REDUCE_FLOATS,
+  GALLOP_END_OF_BACKWARD,  // a barrier of the shim's own, at which ranks compare their journals
+};
+
+// How a reduction combines the ranks' values. dist.Op has these numbers, so they cannot change.
+enum gallop_reduction {
+  GALLOP_SUM,
+  GALLOP_AVERAGE,
+  GALLOP_MIN,
+  GALLOP_MAX,
+  GALLOP_PRODUCT,
+};
+
+// Why a process group stopped working.
+enum gallop_fault {
+  GALLOP_FAULT_NONE,
+  GALLOP_FAULT_ABORTED,
+  GALLOP_FAULT_MISMATCH,  // the ranks made different calls
+  GALLOP_FAULT_TRANSPORT,
+};
+
+// When ranks search for the parameters that have no gradient on any of them.
+enum gallop_search {
+  GALLOP_SEARCH_NEVER,
+  GALLOP_SEARCH_EACH_PASS,
+  GALLOP_SEARCH_FIRST_PASS,
+};
+
+// How an optimizer can update a parameter, given its gradient.
+enum gallop_gradient {
+  GALLOP_GRADIENT_NONE,
+  GALLOP_GRADIENT_SPARSE,
+  GALLOP_GRADIENT_DENSE,    // but no fused kernel takes it
+  GALLOP_GRADIENT_FUSABLE,  // plus c10::ScalarType, plus 256 * (the GPU's index + 1)
+};
+
 #define GALLOP_REPLY_WORDS 60
 
 // What a call hands back. The caller owns every handle in it.
@@ -63,8 +115,8 @@ typedef struct {
 
 typedef struct {
   const char* source_hash;
-  // Must be called once, before the other entries.
-  void (*init)(gallop_host host);
+  // Must be called once, before the other entries. Returns null, or why the shim cannot be used.
+  const char* (*init)(gallop_host host);
   // Calls a function and returns a gallop_status. Function 0 finds the others: it takes a name, and
   // a list of parameter names or none. The shim does not keep `data`, a buffer that some functions
   // read or fill.

@@ -33,7 +33,7 @@ func TestPackagesHaveAComment(t *testing.T) {
 }
 
 func TestThePageOfErrorsQuotesRealMessages(t *testing.T) {
-	code := sources(t, "csrc/src", "*.cpp")
+	code := sources(t, "csrc/src", "*/*.cpp")
 	for _, p := range packages(t) {
 		code += sources(t, folder(p.ImportPath), "*.go")
 	}

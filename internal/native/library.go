@@ -29,7 +29,7 @@ static char* open_shim(const char* path) {
 }
 
 static const char* source_hash(void) { return api->source_hash; }
-static void init_shim(void) { api->init((gallop_host){gallopInvoke, gallopForget}); }
+static const char* init_shim(void) { return api->init((gallop_host){gallopInvoke, gallopForget}); }
 static uintptr_t thread_token(void) { return api->thread_token(); }
 static void set_thread_token(uintptr_t token) { api->set_thread_token(token); }
 static void release_one(uintptr_t handle) { api->release(&handle, 1); }
@@ -100,7 +100,6 @@ var load = sync.OnceValues(func() (string, error) {
 		return "", fmt.Errorf("%w: %s (go run github.com/gallop-ml/gallop/cmd/gallop setup)", err, remedy)
 	}
 	home.Hold(dir)
-	C.init_shim()
 	return path, nil
 })
 
@@ -119,6 +118,9 @@ func open(path string) error {
 	}
 	if built := C.GoString(C.source_hash()); built != csrc.Hash() {
 		return fmt.Errorf("the runtime %s is for another version of Gallop (sources %s, not %s)", path, built, csrc.Hash())
+	}
+	if problem := C.init_shim(); problem != nil {
+		return fmt.Errorf("cannot load the runtime %s: %s", path, C.GoString(problem))
 	}
 	return nil
 }

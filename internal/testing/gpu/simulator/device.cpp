@@ -2,7 +2,7 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include "cuda_api.h"
+#include "cuda/devices.h"
 #include "memory.h"
 #include "random.h"
 #include "streams.h"
@@ -90,8 +90,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 C10_REGISTER_GUARD_IMPL(CUDA, Guard);
 
 const bool kDeviceInstalled = [] {
-  gallop::cudaApi().identify = [](c10::DeviceIndex device) {
-    return gallop::GpuIdentity{"Simulated GPU", std::string(16, 'a' + physicalIndex(device))};
+  gallop::cuda::identify = [](c10::DeviceIndex device) {
+    return gallop::cuda::Identity{"Simulated GPU", std::string(16, 'a' + physicalIndex(device))};
   };
   return true;
 }();

@@ -9,7 +9,7 @@
 #include <iostream>
 #include <thread>
 
-#include "cuda_api.h"
+#include "dist/nccl.h"
 #include "kernels.h"
 #include "memory.h"
 #include "mesh.h"
@@ -34,8 +34,8 @@ int numberIn(const char* variable, int otherwise) {
 
 // What the backend shares with its queued calls.
 struct Communicator {
-  explicit Communicator(const gallop::NcclSettings& settings)
-      : mesh(*settings.store, settings.rank, static_cast<int>(settings.names.size())) {}
+  explicit Communicator(const gallop::dist::NcclSettings& settings)
+      : mesh(*settings.store, settings.rank, static_cast<int>(settings.global_ranks.size())) {}
 
   void hangUntilAborted() const {
     while (!mesh.aborted()) std::this_thread::sleep_for(1ms);
@@ -136,8 +136,8 @@ class Work final : public c10d::Work {
 
 class Backend final : public c10d::Backend {
  public:
-  explicit Backend(const gallop::NcclSettings& settings)
-      : c10d::Backend(settings.rank, static_cast<int>(settings.names.size())),
+  explicit Backend(const gallop::dist::NcclSettings& settings)
+      : c10d::Backend(settings.rank, static_cast<int>(settings.global_ranks.size())),
         communicator_(std::make_shared<Communicator>(settings)),
         stream_(streamFromPool(settings.device)) {
     const std::string gpu = std::to_string(physicalIndex(stream_.device_index()));
@@ -310,9 +310,9 @@ class Backend final : public c10d::Backend {
 };
 
 const bool kNcclInstalled = [] {
-  gallop::cudaApi().nccl_version = [] { return uint64_t{2} << 32; };
-  gallop::cudaApi().connect_nccl =
-      [](const gallop::NcclSettings& settings) -> c10::intrusive_ptr<c10d::Backend> {
+  gallop::dist::nccl_api.version = [] { return uint64_t{2} << 32; };
+  gallop::dist::nccl_api.connect =
+      [](const gallop::dist::NcclSettings& settings) -> c10::intrusive_ptr<c10d::Backend> {
     return c10::make_intrusive<Backend>(settings);
   };
   return true;

@@ -1,0 +1,114 @@
+// One backward pass over any number of models.
+#include <ATen/ops/empty.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include <algorithm>
+
+#include "core/binding.h"
+#include "parallel/synchronizer.h"
+
+namespace gallop::parallel {
+namespace {
+
+using Models = std::vector<Synchronizer*>;
+
+Graph graph_of(const at::Tensor& loss) {
+  Graph graph;
+  std::vector<const torch::autograd::Node*> queue;
+  const auto visit = [&](const torch::autograd::Edge& edge) {
+    const auto* node = edge.function.get();
+    if (node != nullptr && graph.insert(node).second) queue.push_back(node);
+  };
+  visit(compat::gradient_edge(loss));
+  while (!queue.empty()) {
+    const auto* node = queue.back();
+    queue.pop_back();
+    std::ranges::for_each(node->next_edges(), visit);
+  }
+  return graph;
+}
+
+// Agrees on the models to reduce. The headers of the reductions could not do it: a rank without a
+// loss has to be told which ones to join.
+Models agree_on_models(const Models& models, const Graph& graph, bool has_loss) {
+  // The highest rank, plus one, that has gradients for each model, and that has a loss but none.
+  const at::Tensor votes = at::empty({static_cast<int64_t>(models.size()), 2}, at::kInt);
+  auto vote = votes.accessor<int32_t, 2>();
+  dist::Communicator& group = *models[0]->spec().group->communicator;
+  for (size_t m = 0; m < models.size(); ++m) {
+    const bool has_gradients = models[m]->pending() || models[m]->reached_by(graph);
+    vote[m][0] = has_gradients ? group.rank() + 1 : 0;
+    vote[m][1] = !has_gradients && has_loss ? group.rank() + 1 : 0;
+  }
+  group.run(group.request(dist::Kind::kAllReduce, {votes}, dist::Op::kMax));
+
+  const bool tolerant = models[0]->spec().search == Search::kEachPass;
+  Models agreed;
+  for (size_t m = 0; m < models.size(); ++m) {
+    if (vote[m][0] == 0) continue;
+    TORCH_CHECK(vote[m][1] == 0 || tolerant, "rank ", vote[m][0] - 1, " has gradients for ",
+                models[m]->spec().model, " but rank ", vote[m][1] - 1,
+                " has none; all ranks must train the same models in one pass, unless FindUnused "
+                "is set");
+    agreed.push_back(models[m]);
+  }
+  TORCH_CHECK(!agreed.empty() || !has_loss || tolerant,
+              "the loss depends on no prepared model; prepare the one that is being trained");
+  return agreed;
+}
+
+Models synchronized_pass(const Models& models, const std::optional<at::Tensor>& loss,
+                         bool overlap) {
+  const bool several = models.size() > 1;
+  const bool walk = loss && (several || models[0]->spec().search == Search::kEachPass);
+  const Graph graph = walk ? graph_of(*loss) : Graph();
+  Models agreed = several ? agree_on_models(models, graph, loss.has_value()) : models;
+
+  // Ranks may reach models in different orders, so only one is reduced during the pass.
+  std::ranges::stable_sort(agreed, std::greater(), &Synchronizer::size);
+  if (loss && overlap && !agreed.empty()) agreed[0]->overlap(graph);
+  if (loss) torch::autograd::backward({*loss});
+  for (Synchronizer* model : agreed) model->synchronize(loss && !several);
+  for (const Synchronizer* model : models) {
+    TORCH_CHECK(!several || !model->pending(), model->spec().model,
+                " got gradients only from a backward pass nested in this one, too late to reduce "
+                "them; use activation checkpointing that does not nest passes");
+  }
+  return agreed;
+}
+
+// Returns the positions of the models that were reduced.
+Indices backward(const std::vector<std::shared_ptr<Synchronizer>>& all,
+                 const std::optional<at::Tensor>& loss, bool sync, bool overlap) {
+  Models reduced;
+  try {
+    Models trainable;
+    for (const auto& model : all) {
+      model->begin();
+      if (model->size() > 0) trainable.push_back(model.get());
+    }
+    if (sync && !trainable.empty()) {
+      reduced = synchronized_pass(trainable, loss, overlap);
+    } else if (loss) {
+      torch::autograd::backward({*loss});
+    }
+  } catch (...) {
+    for (const auto& model : all) model->abandon();
+    throw;
+  }
+  Indices positions;
+  for (size_t m = 0; m < all.size(); ++m) {
+    all[m]->accumulate();
+    if (std::ranges::count(reduced, all[m].get()) > 0) positions.push_back(m);
+  }
+  return positions;
+}
+
+const Definitions kBackwardFunctions{[] {
+  define("ddp.backward", backward);
+  define("ddp.end_backward",
+         [](const std::shared_ptr<dist::Group>& group) { group->communicator->end_backward(); });
+}};
+
+}  // namespace
+}  // namespace gallop::parallel
