@@ -6,6 +6,7 @@ import (
 	"unsafe"
 
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/tree"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -131,7 +132,7 @@ func copyNumbers(memory []byte, v reflect.Value, shape []int) (rest []byte, fits
 		return memory[copy(memory, unsafe.Slice((*byte)(v.UnsafePointer()), v.Len()*int(v.Type().Elem().Size()))):], true
 	}
 	if !v.CanAddr() {
-		v = copyOf(v)
+		v = tree.Variable(v)
 	}
 	return memory[copy(memory, unsafe.Slice((*byte)(v.Addr().UnsafePointer()), v.Type().Size())):], true
 }

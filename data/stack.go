@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"reflect"
 
+	"github.com/gallop-ml/gallop/internal/tree"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -136,7 +137,8 @@ func follow(name string, rows []reflect.Value) (absent bool, err error) {
 			}
 			v = v.Elem()
 		}
-		if rows[i] = v; kind(v) != kind(rows[0]) {
+		rows[i] = v
+		if kind(v) != kind(rows[0]) {
 			return false, badRow(i, "%s is %v, but in row 0 it is %v", describe(name), kind(v), kind(rows[0]))
 		}
 	}
@@ -153,7 +155,7 @@ func gather(target reflect.Value, rows []reflect.Value) {
 func (c collator) fields(target reflect.Value, rows []reflect.Value) error {
 	for i, row := range rows {
 		if !row.CanAddr() {
-			rows[i] = copyOf(row)
+			rows[i] = tree.Variable(row)
 		}
 	}
 	column := make([]reflect.Value, len(rows))
@@ -164,9 +166,9 @@ func (c collator) fields(target reflect.Value, rows []reflect.Value) error {
 			return fmt.Errorf("%s has a field %s, but %s has none to fill it from", target.Type(), name, rows[0].Type())
 		}
 		for i, row := range rows {
-			column[i] = field(row, source.Index[0])
+			column[i] = tree.Field(row, source.Index[0])
 		}
-		if err := c.fill(field(target, f), name, column); err != nil {
+		if err := c.fill(tree.Field(target, f), name, column); err != nil {
 			return err
 		}
 	}
@@ -174,21 +176,21 @@ func (c collator) fields(target reflect.Value, rows []reflect.Value) error {
 }
 
 func (c collator) entries(target reflect.Value, name string, rows []reflect.Value) error {
-	keys, column := sortedKeys(rows[0]), make([]reflect.Value, len(rows))
+	keys, column := tree.SortedKeys(rows[0]), make([]reflect.Value, len(rows))
 	target.Set(reflect.MakeMapWithSize(target.Type(), len(keys)))
 	for i, row := range rows {
 		if row.Len() != len(keys) {
-			return badRow(i, "%s has the keys %v, but in row 0 it has %v", describe(name), sortedKeys(row), keys)
+			return badRow(i, "%s has the keys %v, but in row 0 it has %v", describe(name), tree.SortedKeys(row), keys)
 		}
 	}
 	for _, key := range keys {
 		for i, row := range rows {
 			if column[i] = row.MapIndex(key); !column[i].IsValid() {
-				return badRow(i, "%s has the keys %v, but in row 0 it has %v", describe(name), sortedKeys(row), keys)
+				return badRow(i, "%s has the keys %v, but in row 0 it has %v", describe(name), tree.SortedKeys(row), keys)
 			}
 		}
 		item := reflect.New(target.Type().Elem()).Elem()
-		if err := c.fill(item, keyName(key), column); err != nil {
+		if err := c.fill(item, tree.KeyName(key), column); err != nil {
 			return err
 		}
 		target.SetMapIndex(key, item)

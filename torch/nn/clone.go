@@ -3,6 +3,7 @@ package nn
 import (
 	"reflect"
 
+	"github.com/gallop-ml/gallop/internal/tree"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -11,91 +12,77 @@ import (
 // assignment would.
 func Clone[Model any](model Model) Model {
 	survey(model) // refuses what a copy would silently share
-	c := cloner{map[place]reflect.Value{}, handles{}}
-	torch.NoGrad(func() { torch.Scope(func() { c.separate(reflect.ValueOf(&model).Elem()) }) })
+	c := cloner{map[tree.Place]reflect.Value{}, handles{}}
+	torch.NoGrad(func() { torch.Scope(func() { c.separate(reflect.ValueOf(&model).Elem(), "") }) })
 	return model
 }
 
 type cloner struct {
-	copies  map[place]reflect.Value // by original
+	copies  map[tree.Place]reflect.Value // by original
 	handles handles
 }
 
 // separate replaces the parts that a variable shares with the original.
-func (c cloner) separate(v reflect.Value) {
+func (c cloner) separate(v reflect.Value, _ string) {
 	if !worthVisiting(v.Type()) || v.IsZero() {
 		return
 	}
 	if v.Type() == tensorType {
 		v.Set(reflect.ValueOf(c.handles.first(v.Interface().(*torch.Tensor))))
 	}
-	at, refers := placeOf(v)
-	if known, ok := c.copies[at]; refers && ok {
-		v.Set(known)
-		return
-	}
-	original := reflect.ValueOf(v.Interface())
-	replace := func(with reflect.Value) {
-		c.copies[at] = with
-		v.Set(with)
-	}
-	switch v.Kind() {
-	case reflect.Pointer:
-		if t, ok := v.Interface().(*torch.Tensor); ok {
-			replace(reflect.ValueOf(t.Clone().SetRequiresGrad(t.RequiresGrad()).Keep()))
-		} else if to := v.Type().Elem(); isModule(to) || hidesState(v, to.PkgPath(), map[place]bool{}) {
-			replace(reflect.New(to))
-			v.Elem().Set(original.Elem())
-			c.pairFields(original.Elem(), v.Elem())
-			c.separate(v.Elem())
-		}
-	case reflect.Interface:
-		v.Set(c.copyOf(original))
-	case reflect.Struct:
+	at, refers := tree.PlaceOf(v)
+	known, copied := c.copies[at]
+	switch {
+	case v.Kind() == reflect.Struct:
 		for _, f := range fieldsOf(v.Type()) {
 			if !f.hidden {
-				c.separate(addressOf(v, f).Elem())
+				c.separate(tree.Field(v, f.index), "")
 			}
 		}
-	case reflect.Map:
-		replace(reflect.MakeMap(v.Type()))
-		for key, item := range original.Seq2() {
-			v.SetMapIndex(key, c.copyOf(item))
-		}
-	case reflect.Slice:
-		replace(reflect.MakeSlice(v.Type(), v.Len(), v.Len()))
-		reflect.Copy(v, original)
-		fallthrough
-	case reflect.Array:
-		for i := range v.Len() {
-			c.separate(v.Index(i))
-		}
-	default:
+	case !refers:
+		tree.Edit(v, "", c.separate)
+	case copied:
+		v.Set(known)
+	case v.Type() == tensorType:
+		t := v.Interface().(*torch.Tensor)
+		c.copies[at] = reflect.ValueOf(t.Clone().SetRequiresGrad(t.RequiresGrad()).Keep())
+		v.Set(c.copies[at])
+	case v.Kind() != reflect.Pointer || isModule(v.Type().Elem()) || holdsState(v, v.Type().Elem().PkgPath()):
+		own := tree.ShallowCopy(v)
+		c.pair(v, own)
+		v.Set(own)
+		tree.Edit(own, "", c.separate)
 	}
 }
 
-// pairFields makes pointers to the fields of a struct lead to those of its copy.
-func (c cloner) pairFields(original, copied reflect.Value) {
-	if original.Kind() != reflect.Struct {
+// pair records a shallow copy, so that pointers to the original, or to a field or element in it, lead
+// to the copy's.
+func (c cloner) pair(original, copied reflect.Value) {
+	if at, refers := tree.PlaceOf(original); refers {
+		c.copies[at] = copied
+	}
+	if original.Kind() == reflect.Slice {
+		c.pairElements(original, copied)
+	}
+	if original.Kind() != reflect.Pointer {
 		return
 	}
-	for _, f := range fieldsOf(original.Type()) {
-		from, to := addressOf(original, f), addressOf(copied, f)
-		at, _ := placeOf(from)
-		c.copies[at] = to
-		c.pairFields(from.Elem(), to.Elem())
+	original, copied = original.Elem(), copied.Elem()
+	if original.Kind() == reflect.Array {
+		c.pairElements(original, copied)
+	}
+	if original.Kind() == reflect.Struct {
+		for _, f := range fieldsOf(original.Type()) {
+			c.pair(tree.Field(original, f.index).Addr(), tree.Field(copied, f.index).Addr())
+		}
 	}
 }
 
-// addressOf also reaches an embedded struct whose type is unexported.
-func addressOf(owner reflect.Value, f field) reflect.Value {
-	part := owner.Field(f.index)
-	return reflect.NewAt(part.Type(), part.Addr().UnsafePointer())
-}
-
-func (c cloner) copyOf(v reflect.Value) reflect.Value {
-	variable := reflect.New(v.Type()).Elem()
-	variable.Set(v)
-	c.separate(variable)
-	return variable
+func (c cloner) pairElements(original, copied reflect.Value) {
+	if !isModule(original.Type().Elem()) {
+		return
+	}
+	for i := range original.Len() {
+		c.pair(original.Index(i).Addr(), copied.Index(i).Addr())
+	}
 }

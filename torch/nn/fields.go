@@ -7,6 +7,7 @@ import (
 	"unicode"
 
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/tree"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -45,7 +46,7 @@ func fieldsOf(t reflect.Type) []field {
 	}
 	var fields []field
 	for i := range t.NumField() {
-		if f := t.Field(i); f.Tag.Get("nn") != "-" {
+		if f := t.Field(i); !isIgnored(f) {
 			fields = append(fields, parseField(t, f))
 		}
 	}
@@ -55,18 +56,13 @@ func fieldsOf(t reflect.Type) []field {
 
 func parseField(owner reflect.Type, f reflect.StructField) field {
 	tag := strings.Split(f.Tag.Get("nn"), ",")
-	target := f.Type
-	if target.Kind() == reflect.Pointer {
-		target = target.Elem()
-	}
-	promotes := f.Anonymous && target.Kind() == reflect.Struct && f.Type != tensorType
 	parsed := field{
 		index:    f.Index[0],
 		goName:   f.Name,
 		pkg:      f.PkgPath,
 		key:      tag[0],
-		embedded: promotes && tag[0] == "",
-		hidden:   !f.IsExported() && !promotes,
+		embedded: promotes(f) && tag[0] == "",
+		hidden:   isHidden(f),
 	}
 	refuse := func(why string) { native.Fail("nn: the tag `%s` of %s.%s %s", f.Tag, owner, f.Name, why) }
 	if tag[0] == "buffer" || tag[0] == "inline" {
@@ -80,7 +76,8 @@ func parseField(owner reflect.Type, f reflect.StructField) field {
 		case "nonpersistent":
 			parsed.role = nonPersistentRole
 		case "inline":
-			if inline = true; tag[0] != "" || f.Type == tensorType {
+			inline = true
+			if tag[0] != "" || f.Type == tensorType {
 				refuse("is inline, which suits neither a tensor nor a field with a name")
 			}
 		default:
@@ -108,80 +105,40 @@ func snakeCase(name string) string {
 	return key.String()
 }
 
-// content is what a type says about its values.
-type content uint8
-
-const (
-	holdsNothing   content = iota
-	holdsInterface         // only a value can tell
-	holdsState             // tensors or a Mode
-)
-
-var contentByType sync.Map // reflect.Type to content
-
-func contentOf(t reflect.Type) content {
-	if known, ok := contentByType.Load(t); ok {
-		return known.(content)
-	}
-	found := classify(t, map[reflect.Type]bool{})
-	contentByType.Store(t, found)
-	return found
+// state looks for what a model must not lose sight of: tensors and modes.
+var state = tree.Search{
+	Target: func(t reflect.Type) (tree.Presence, bool) {
+		return tree.Declared, t == tensorType.Elem() || t == modeType
+	},
+	Ignore: isIgnored,
 }
 
-func classify(t reflect.Type, seen map[reflect.Type]bool) (found content) {
-	if t == tensorType.Elem() || t == modeType {
-		return holdsState
+func isIgnored(f reflect.StructField) bool { return f.Tag.Get("nn") == "-" }
+
+// promotes reports whether a field is an embedded struct, whose own fields count as its owner's.
+func promotes(f reflect.StructField) bool {
+	target := f.Type
+	if target.Kind() == reflect.Pointer {
+		target = target.Elem()
 	}
-	if seen[t] {
-		return holdsNothing
-	}
-	seen[t] = true
-	switch t.Kind() {
-	case reflect.Interface:
-		return holdsInterface
-	case reflect.Pointer, reflect.Slice, reflect.Array, reflect.Map:
-		return classify(t.Elem(), seen)
-	case reflect.Struct:
-		for _, f := range fieldsOf(t) {
-			found = max(found, classify(t.Field(f.index).Type, seen))
-		}
-	default:
-	}
-	return found
+	return f.Anonymous && target.Kind() == reflect.Struct && f.Type != tensorType
 }
 
-// hidesState reports whether the value of an unexported field holds tensors or a Mode. It goes by
-// type where it can, so that a field which is filled later is refused now and not at the first
-// checkpoint. It stays out of the unexported fields of other packages than pkg, such as a
-// context's, which other goroutines may be changing.
-func hidesState(v reflect.Value, pkg string, seen map[place]bool) bool {
-	if !v.IsValid() {
-		return false
+func isHidden(f reflect.StructField) bool { return !f.IsExported() && !promotes(f) }
+
+// holdsState reports whether a value holds tensors or a Mode. It goes by type where it can, so that
+// an unexported field which is filled later is refused now and not at the first checkpoint. It stays
+// out of the unexported fields of other packages than pkg, such as a context's, which other goroutines
+// may be changing.
+func holdsState(v reflect.Value, pkg string) (found bool) {
+	walker := tree.Walker{
+		Visit: func(v reflect.Value) bool {
+			presence := state.In(v.Type())
+			found = found || presence == tree.Declared
+			return !found && presence == tree.Possible
+		},
+		Ignore: func(f reflect.StructField) bool { return isIgnored(f) || isHidden(f) && f.PkgPath != pkg },
 	}
-	if found := contentOf(v.Type()); found != holdsInterface {
-		return found == holdsState
-	}
-	if at, ok := placeOf(v); ok {
-		if seen[at] {
-			return false
-		}
-		seen[at] = true
-	}
-	switch v.Kind() {
-	case reflect.Interface, reflect.Pointer:
-		return hidesState(v.Elem(), pkg, seen)
-	case reflect.Struct:
-		for _, f := range fieldsOf(v.Type()) {
-			if (!f.hidden || f.pkg == pkg) && hidesState(v.Field(f.index), pkg, seen) {
-				return true
-			}
-		}
-	default:
-		for _, item := range v.Seq2() {
-			if hidesState(item, pkg, seen) {
-				return true
-			}
-		}
-	}
-	return false
+	walker.Walk(v)
+	return found
 }

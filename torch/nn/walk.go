@@ -1,14 +1,12 @@
 package nn
 
 import (
-	"cmp"
-	"fmt"
 	"reflect"
 	"slices"
 	"strconv"
-	"unsafe"
 
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/tree"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -18,8 +16,8 @@ type inventory struct {
 	modules []namedModule // each once
 	modes   []*Mode
 
-	open    []place // the path to the current value, which ends cycles
-	yielded map[place]bool
+	open    []tree.Place // the path to the current value, which ends cycles
+	yielded map[tree.Place]bool
 	keys    map[string]bool
 	handles handles
 }
@@ -41,24 +39,6 @@ type node struct {
 	role  role
 }
 
-// place identifies what a pointer, map or slice refers to.
-type place struct {
-	address unsafe.Pointer
-	length  int
-	of      reflect.Type
-}
-
-func placeOf(v reflect.Value) (place, bool) {
-	switch v.Kind() {
-	case reflect.Pointer, reflect.Map:
-		return place{v.UnsafePointer(), 0, v.Type()}, true
-	case reflect.Slice:
-		return place{v.UnsafePointer(), v.Len(), v.Type()}, true
-	default:
-		return place{}, false
-	}
-}
-
 func survey(model any) *inventory {
 	root := reflect.ValueOf(model)
 	if root.Kind() != reflect.Pointer || root.Type().Elem().Kind() != reflect.Struct || root.Type() == tensorType {
@@ -67,7 +47,7 @@ func survey(model any) *inventory {
 	if root.IsNil() {
 		native.Fail("nn: the model is a nil %T", model)
 	}
-	inv := &inventory{yielded: map[place]bool{}, keys: map[string]bool{}, handles: handles{}}
+	inv := &inventory{yielded: map[tree.Place]bool{}, keys: map[string]bool{}, handles: handles{}}
 	inv.addModule(root.Elem(), "")
 	inv.visit(node{value: root})
 	return inv
@@ -134,7 +114,7 @@ func (inv *inventory) enter(v reflect.Value) bool {
 	if v.Kind() == reflect.Struct && v.CanAddr() {
 		v = v.Addr()
 	}
-	if at, ok := placeOf(v); ok {
+	if at, ok := tree.PlaceOf(v); ok {
 		if slices.Contains(inv.open, at) {
 			return false
 		}
@@ -169,7 +149,7 @@ func (inv *inventory) visitOwn(n node, parts []node) []node {
 		part := node{n.value.Field(f.index), join(n.path, f.key), max(n.role, f.role)}
 		switch of := part.value.Type(); {
 		case f.hidden:
-			if contentOf(of) != holdsNothing && hidesState(part.value, f.pkg, map[place]bool{}) {
+			if holdsState(part.value, f.pkg) {
 				native.Fail("nn: field %s of %s is unexported, so what it holds would not be trained, saved or switched to evaluation: "+
 					"export it, or tag it (or the field that holds this struct) `nn:\"-\"`", f.goName, t)
 			}
@@ -185,32 +165,27 @@ func (inv *inventory) visitOwn(n node, parts []node) []node {
 }
 
 func (inv *inventory) visitMap(n node) {
-	keys := n.value.MapKeys()
-	slices.SortFunc(keys, func(a, b reflect.Value) int {
-		switch {
-		case a.CanInt():
-			return cmp.Compare(a.Int(), b.Int())
-		case a.CanUint():
-			return cmp.Compare(a.Uint(), b.Uint())
-		}
-		return cmp.Compare(a.String(), b.String())
-	})
-	for _, key := range keys {
-		var name string
-		switch {
-		case key.CanInt():
-			name = fmt.Sprint(key.Int())
-		case key.CanUint():
-			name = fmt.Sprint(key.Uint())
-		case key.Kind() == reflect.String:
-			name = key.String()
-		case hidesState(n.value, "", map[place]bool{}):
+	zero := reflect.Zero(n.value.Type().Key())
+	if !zero.CanInt() && !zero.CanUint() && zero.Kind() != reflect.String {
+		if n.value.Len() > 0 && holdsState(n.value, "") {
 			native.Fail("nn: %q is a %s, whose keys make no names: use string or integer keys, or tag it `nn:\"-\"`", n.path, n.value.Type())
-		default:
-			return
 		}
-		inv.visit(node{n.value.MapIndex(key), join(n.path, name), n.role})
+		return
 	}
+	for _, key := range tree.SortedKeys(n.value) {
+		inv.visit(node{n.value.MapIndex(key), join(n.path, keyName(key)), n.role})
+	}
+}
+
+// keyName gives an integer as a number, whatever its String method says.
+func keyName(key reflect.Value) string {
+	switch {
+	case key.CanInt():
+		return strconv.FormatInt(key.Int(), 10)
+	case key.CanUint():
+		return strconv.FormatUint(key.Uint(), 10)
+	}
+	return key.String()
 }
 
 func (inv *inventory) addTensor(key string, t *torch.Tensor, r role) {
@@ -236,7 +211,7 @@ func (h handles) first(t *torch.Tensor) *torch.Tensor {
 func (inv *inventory) addModule(v reflect.Value, name string) {
 	if v.Kind() == reflect.Struct && v.CanAddr() {
 		v = v.Addr()
-		at, _ := placeOf(v)
+		at, _ := tree.PlaceOf(v)
 		if inv.yielded[at] {
 			return
 		}
@@ -253,10 +228,10 @@ func isModule(t reflect.Type) bool {
 		t = reflect.PointerTo(t)
 	}
 	_, ok := t.MethodByName("Forward")
-	return ok || contentOf(t) == holdsState
+	return ok || state.In(t) == tree.Declared
 }
 
-func worthVisiting(t reflect.Type) bool { return contentOf(t) != holdsNothing || isModule(t) }
+func worthVisiting(t reflect.Type) bool { return state.In(t) != tree.Absent || isModule(t) }
 
 // distinct returns the tensors that have one of the roles, each under its first name.
 func (inv *inventory) distinct(roles ...role) []torch.NamedTensor {
