@@ -286,10 +286,13 @@ func (d *decoder) global(module, name string) {
 }
 
 func (d *decoder) appendItems(items []any) {
-	if list, ok := d.top().(*List); ok {
-		list.Items = append(list.Items, items...)
-	} else {
-		d.fail("cannot append to %T", d.top())
+	switch target := d.top().(type) {
+	case *List:
+		target.Items = append(target.Items, items...)
+	case *Object:
+		target.Appended = append(target.Appended, items...)
+	default:
+		d.fail("cannot append to %T", target)
 	}
 }
 

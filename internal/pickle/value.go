@@ -22,6 +22,8 @@ type Object struct {
 	Args  Tuple
 	Items []any // keys and values in turn that were then set in it
 	State any   // what its __setstate__ would get
+
+	Appended []any // what was then appended to it
 }
 
 // Persistent refers to something that is kept outside the pickle.

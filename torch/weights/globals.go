@@ -7,7 +7,7 @@ import (
 	"github.com/gallop-ml/gallop/torch"
 )
 
-// The allow-list. Each name only tells the reader what kind of data follows.
+// The allow-list, with the [companions]. Each name only tells the reader what kind of data follows.
 var (
 	storageClasses = map[string]torch.DType{
 		"DoubleStorage": torch.Float64, "FloatStorage": torch.Float32, "HalfStorage": torch.Float16,
@@ -35,6 +35,8 @@ func nameOf(g pickle.Global) string {
 	switch g.Module {
 	case "__builtin__":
 		g.Module = "builtins"
+	case "pathlib._local": // Python 3.13's
+		g.Module = "pathlib"
 	case "numpy.core.multiarray":
 		g.Module = "numpy._core.multiarray"
 	}
@@ -54,7 +56,8 @@ func quantized(dtype torch.DType) bool {
 }
 
 func allowed(g pickle.Global) bool {
-	if slices.Contains(otherGlobals, nameOf(g)) || g.Module == "torch" && storageClasses[g.Name] != 0 {
+	name := nameOf(g)
+	if slices.Contains(otherGlobals, name) || companions[name] != 0 || g.Module == "torch" && storageClasses[g.Name] != 0 {
 		return true
 	}
 	_, ok := dtypeNamed(g)

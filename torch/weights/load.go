@@ -39,6 +39,11 @@ func Read(ctx context.Context, r io.ReaderAt, size int64) (map[string]*torch.Ten
 //	dict                      map[string]any, or map[any]any if a key is not a string
 //	tensor, NumPy array       *torch.Tensor
 //	dtype, device             torch.DType, torch.Device
+//	Namespace, defaultdict    as a dict
+//	deque                     []any
+//	range, slice              Tuple of start, stop and step
+//	Path, Decimal, datetime   string
+//	timedelta                 float64, in seconds
 func LoadValue(ctx context.Context, location string) (any, error) {
 	s, err := open(ctx, location)
 	if err != nil {

@@ -170,6 +170,37 @@ func TestTrainingCheckpoint(t *testing.T) {
 	assert again.state_dict()["param_groups"] == opt.state_dict()["param_groups"]`, nil)
 }
 
+func TestWeightsLoadWithWhatScriptsSaveBesideThem(t *testing.T) {
+	for protocol := 2; protocol <= 5; protocol++ {
+		path := filepath.Join(t.TempDir(), "run.pt")
+		py := oracle.Run(t, `
+		import argparse, collections as c, datetime as dt, decimal, pathlib, types
+		model = nn.Linear(3, 2)
+		torch.save({"model": c.defaultdict(None, model.state_dict()), "beside": [
+			argparse.Namespace(lr=0.5, out=pathlib.Path("/runs/a b"), inner=types.SimpleNamespace(n=1)), argparse.Namespace(),
+			pathlib.Path(), pathlib.PureWindowsPath("C:/runs/a"), pathlib.PurePosixPath("a/b"),
+			c.defaultdict(list, loss=[2.0]), c.defaultdict(int, {3: 4}), c.defaultdict(str), c.defaultdict(c.OrderedDict),
+			c.deque([1, 2, 3], maxlen=2), c.deque([7]), range(5), slice(2, None), decimal.Decimal("0.10"),
+			dt.date(2024, 2, 29), dt.datetime(2024, 2, 29, 23, 5, 6, 789012, fold=1), dt.timedelta(days=1, seconds=2.5),
+			dt.datetime(2024, 1, 2, tzinfo=dt.timezone(dt.timedelta(hours=-5))),
+		]}, path, pickle_protocol=protocol)`, oracle.Vars{"path": path, "protocol": protocol})
+		value, err := weights.LoadValue(t.Context(), path)
+		require.NoError(t, err)
+		model, err := weights.StateDict(value, "model")
+		require.NoError(t, err)
+		oracle.EqualDicts(t, py.Dict("model.state_dict()"), model)
+		type names = map[string]any
+		assert.Equal(t, []any{
+			names{"lr": 0.5, "out": "/runs/a b", "inner": names{"n": 1}}, names{},
+			".", `C:\runs\a`, "a/b",
+			names{"loss": []any{2.0}}, map[any]any{3: 4}, names{}, names{},
+			[]any{2, 3}, []any{7}, weights.Tuple{0, 5, 1}, weights.Tuple{2, nil, nil}, "0.10",
+			"2024-02-29", "2024-02-29T23:05:06.789012", 86402.5,
+			"2024-01-02T00:00:00-05:00",
+		}, value.(names)["beside"])
+	}
+}
+
 func TestTiedWeightsBothWays(t *testing.T) {
 	dir := t.TempDir()
 	py := oracle.Run(t, `
@@ -222,7 +253,9 @@ else: # 2.16 can no longer write one
 		{`torch.save({}, path, _use_new_zipfile_serialization=False)`, "the legacy format"},
 		{`torch.save({}, path, _use_new_zipfile_serialization=False, pickle_protocol=4)`, "the legacy format"},
 		{`torch.save({}, path, pickle_protocol=1)`, "protocol"},
-		{`torch.save(argparse.Namespace(a=1), path)`, `"argparse.Namespace", which is not on the allow-list`},
+		{`torch.save(argparse.FileType(), path)`, `"argparse.FileType", which is not on the allow-list`},
+		{`torch.save(argparse.Namespace(hook=os.mkdir), path)`, `mkdir", which is not on the allow-list`},
+		{`torch.save(__import__("collections").defaultdict(os.getpid), path)`, `getpid", which is not on the allow-list`},
 		{`torch.save(type("C", (), {"__reduce__": lambda _: (os.mkdir, (path + ".ran",))})(), path)`, `mkdir", which is not on the allow-list`},
 		{`torch.save(torch.eye(2).to_sparse(), path)`, "a sparse tensor"},
 		{`torch.save(torch.empty(2, device="meta"), path)`, "the meta device"},

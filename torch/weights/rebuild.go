@@ -13,7 +13,7 @@ import (
 
 // tensor reads a call of one of the functions that rebuild a tensor.
 func (u *unpickler) tensor(o *pickle.Object) *view {
-	switch name := nameOf(o.Func); name {
+	switch nameOf(o.Func) {
 	case "torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state":
 		return u.wrapped(arg[*pickle.Object](u, o.Args, 0))
 	case "torch._tensor._rebuild_from_type_v2": // a tensor with attributes
@@ -29,9 +29,13 @@ func (u *unpickler) tensor(o *pickle.Object) *view {
 	case "numpy._core.multiarray._reconstruct":
 		return u.numpyArray(o)
 	default:
-		u.fail(unsupported("its pickle calls %s, which gives no data that can be read", name))
+		u.fail(noData(o.Func))
 		return nil
 	}
+}
+
+func noData(called pickle.Global) error {
+	return unsupported("its pickle calls %s, which gives no data that can be read", nameOf(called))
 }
 
 // wrapped reads the plain tensor inside a parameter or the like.

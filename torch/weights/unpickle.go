@@ -153,7 +153,11 @@ func arg[T any](u *unpickler, args pickle.Tuple, i int) (value T) {
 }
 
 func (u *unpickler) object(o *pickle.Object) any {
-	switch nameOf(o.Func) {
+	name := nameOf(o.Func)
+	if kind, ok := companions[name]; ok {
+		return u.companion(kind, o)
+	}
+	switch name {
 	case "collections.OrderedDict", "collections.Counter":
 		return u.dict(append(u.initialItems(o.Args), o.Items...))
 	case "builtins.set", "builtins.frozenset":
