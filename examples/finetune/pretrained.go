@@ -122,11 +122,8 @@ func checkExport(ctx context.Context, dir, location string) error {
 // export writes a folder that transformers loads: the new weights, and the other files from dir.
 func export(ctx context.Context, model *GPT2, dir, location string) error {
 	return remote.WithLocalDir(ctx, location, func(out string) error {
-		tensors := map[string]*torch.Tensor{}
-		for name, t := range nn.StateDict(model) {
-			tensors[keyPrefix+name] = t
-		}
-		if err := weights.Save(ctx, filepath.Join(out, weightFiles[0]), tensors); err != nil {
+		prefixed := &struct{ Transformer *GPT2 }{model} // its keys start with keyPrefix
+		if err := weights.SaveModel(ctx, filepath.Join(out, weightFiles[0]), prefixed); err != nil {
 			return err
 		}
 		for _, name := range slices.Concat([]string{vocabFile, mergesFile, configFile}, optionalFiles) {

@@ -121,7 +121,7 @@ func finish[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job J
 		}
 	}
 	if f.Export != "" && acc.IsMain() {
-		if err := weights.Save(ctx, f.Export, nn.StateDict(job.Model)); err != nil {
+		if err := weights.SaveModel(ctx, f.Export, job.Model); err != nil {
 			return err
 		}
 	}

@@ -92,7 +92,7 @@ func (u *unpickler) path(parts pickle.Tuple, separator string) string {
 		if i > 0 && !strings.HasSuffix(joined.String(), separator) {
 			joined.WriteString(separator)
 		}
-		joined.WriteString(part)
+		joined.WriteString(strings.ReplaceAll(part, "/", separator))
 	}
 	return joined.String()
 }

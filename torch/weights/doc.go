@@ -15,7 +15,8 @@
 // # Tied weights
 //
 // Names for the same view of the same memory are stored once, and load as one tensor. A safetensors
-// file has the data under the first name in sorted order, and maps each other name to that one in
-// its metadata, as Python's safetensors.torch.save_model does. Any other views are stored as copies
-// of the elements that they show.
+// file has the data under one name, and maps each other name to that one in its metadata, as Python's
+// safetensors.torch.save_model does. [SaveModel] stores the name that the model declares first, and
+// [Save], whose map has no order, the first in sorted order. Any other views are stored as copies of
+// the elements that they show.
 package weights

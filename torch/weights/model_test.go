@@ -24,6 +24,36 @@ func newNetwork(in int) *network {
 	return &network{nn.NewLinear(in, 4, half), nn.NewBatchNorm(4, half), torch.Randn([]int{2, 5}).Transpose(0, 1)}
 }
 
+func TestTransformersFindsTheEmbeddingOfAModelWithATiedHead(t *testing.T) {
+	py := oracle.Run(t, `
+	import transformers
+	transformers.logging.set_verbosity_error()
+	config = transformers.GPT2Config(n_layer=0, n_embd=4, n_head=1, n_positions=3, vocab_size=5)`, nil)
+	type transformer struct {
+		WTE, WPE *nn.Embedding
+		Norm     *nn.LayerNorm `nn:"ln_f"`
+	}
+	model := &struct {
+		Transformer transformer
+		LMHead      struct{ Weight *torch.Tensor }
+	}{Transformer: transformer{nn.NewEmbedding(5, 4), nn.NewEmbedding(3, 4), nn.NewLayerNorm(4)}}
+	embedding := model.Transformer.WTE.Weight
+	model.LMHead.Weight = embedding
+	for _, name := range []string{"model.safetensors", "model.safetensors.index.json"} {
+		dir := t.TempDir()
+		require.NoError(t, weights.SaveModel(t.Context(), filepath.Join(dir, name), model))
+		py.Run("config.save_pretrained(dir)", oracle.Vars{"dir": dir})
+		oracle.Equal(t, embedding, py.Tensor("transformers.GPT2Model.from_pretrained(dir).wte.weight"))
+		oracle.Equal(t, embedding, py.Tensor("transformers.GPT2LMHeadModel.from_pretrained(dir).lm_head.weight"))
+		oracle.EqualDicts(t, nn.StateDict(model), load(t, dir))
+	}
+
+	path := filepath.Join(t.TempDir(), "model.safetensors")
+	require.NoError(t, weights.SaveModel(t.Context(), path, model, weights.PreferNames("absent", "lm_head.weight")))
+	oracle.Equal(t, embedding, oracle.Run(t, "from safetensors.torch import load_file", oracle.Vars{"path": path}).Tensor(`load_file(path)["lm_head.weight"]`))
+	assert.ErrorContains(t, weights.SaveModel(t.Context(), path, nn.StateDict(model)), "a model is a pointer to a struct")
+}
+
 func TestModelToPythonAndBack(t *testing.T) {
 	for name, python := range map[string]string{
 		"model.safetensors": "from safetensors.torch import load_file as load, save_file\nsave = lambda d, path: save_file({k: v.contiguous() for k, v in d.items()}, path)",

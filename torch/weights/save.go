@@ -8,8 +8,10 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/storage"
 	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/nn"
 )
 
 // Option adjusts [Save] or [Write].
@@ -18,6 +20,7 @@ type Option func(*config)
 type config struct {
 	metadata  map[string]string
 	shardSize *int64
+	preferred []string
 }
 
 func newConfig(options []Option) (c config) {
@@ -39,6 +42,12 @@ func Metadata(pairs map[string]string) Option {
 // ShardSize sets the most bytes of tensors in a shard, which is 5 GB otherwise. A larger tensor gets
 // a shard of its own. It applies only to a name that ends in ".safetensors.index.json".
 func ShardSize(bytes int64) Option { return func(c *config) { c.shardSize = &bytes } }
+
+// PreferNames chooses the name under which a safetensors file stores a tied tensor: the first of
+// these that it has. Otherwise that is its first name in sorted order.
+func PreferNames(names ...string) Option {
+	return func(c *config) { c.preferred = append(c.preferred, names...) }
+}
 
 var errNotSharded = errors.New("ShardSize needs Save and the name of an index, such as model" + indexSuffix)
 
@@ -75,6 +84,18 @@ func Save(ctx context.Context, location string, tensors map[string]*torch.Tensor
 	})
 }
 
+// SaveModel is [Save] for a model's parameters and persistent buffers. It stores a tied tensor under
+// the name that the model declares first, which is where transformers looks for it.
+func SaveModel(ctx context.Context, location string, model any, options ...Option) error {
+	return attempt.Do(func() error {
+		var declared []string
+		for _, t := range slices.Concat(nn.Parameters(model), nn.Buffers(model)) {
+			declared = append(declared, t.Name)
+		}
+		return Save(ctx, location, nn.StateDict(model), append(slices.Clip(options), PreferNames(declared...))...)
+	})
+}
+
 // SaveValue writes a torch.save file, which Python's torch.load reads with weights_only=True. value
 // may be nil, a bool, number, string, []byte, tensor, [torch.DType] or [torch.Device], or a slice,
 // [Tuple] or map of any of these. A map's keys may be strings or numbers, and are sorted.
@@ -104,7 +125,7 @@ func fileWriter(ctx context.Context, tensors map[string]*torch.Tensor, c config)
 	if c.shardSize != nil {
 		return nil, errNotSharded
 	}
-	list, err := sourcesOf(tensors)
+	list, err := sourcesOf(tensors, c.preferred)
 	if err != nil {
 		return nil, err
 	}

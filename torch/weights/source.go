@@ -7,6 +7,7 @@ import (
 	"io"
 	"maps"
 	"slices"
+	"strings"
 	"unicode/utf8"
 
 	"github.com/gallop-ml/gallop/internal/native"
@@ -74,17 +75,25 @@ func (s *sources) add(name string, t *torch.Tensor) (*source, error) {
 	return fresh, nil
 }
 
-// sourcesOf returns the distinct tensors of a state dict, sorted by name.
-func sourcesOf(tensors map[string]*torch.Tensor) ([]*source, error) {
+// sourcesOf returns the distinct tensors of a state dict, sorted by name. A tied one goes by the
+// first of the preferred names that it has.
+func sourcesOf(tensors map[string]*torch.Tensor, preferred []string) ([]*source, error) {
 	var s sources
-	for _, name := range slices.Sorted(maps.Keys(tensors)) {
+	added := make(map[string]bool, len(tensors))
+	for _, name := range slices.Concat(preferred, slices.Sorted(maps.Keys(tensors))) {
+		t, ok := tensors[name]
+		if !ok || added[name] {
+			continue
+		}
+		added[name] = true
 		if !utf8.ValidString(name) {
 			return nil, fmt.Errorf("the name %q is not valid UTF-8", name)
 		}
-		if _, err := s.add(name, tensors[name]); err != nil {
+		if _, err := s.add(name, t); err != nil {
 			return nil, err
 		}
 	}
+	slices.SortFunc(s.list, func(a, b *source) int { return strings.Compare(a.name, b.name) })
 	return s.list, nil
 }
 
