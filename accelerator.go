@@ -105,14 +105,14 @@ func (a *Accelerator) start(ctx context.Context, config Config) error {
 
 	if a.can.gradientsAreSharded() && config.Scaler.ReduceOverflow == nil {
 		config.Scaler.ReduceOverflow = func(ctx context.Context, flag *torch.Tensor) error {
-			return a.group.AllReduce(ctx, flag, dist.Max)
+			return a.groupFor("the overflow flag").AllReduce(ctx, flag, dist.Max)
 		}
 	}
 	if a.scaler, err = amp.NewGradScaler(a.device, a.precision, config.Scaler); err != nil {
 		return err
 	}
 	rng.Seed(a.seed)
-	return a.comm().Agree(ctx, nil, a.openLogDir(config.LogDir))
+	return a.comm().For("starting the run").Agree(ctx, nil, a.openLogDir(config.LogDir))
 }
 
 // join meets the other ranks, which is also what settles the device.
@@ -175,7 +175,7 @@ func (a *Accelerator) chooseStrategy(strategy Strategy, size int) error {
 // shuffle differently, and so silently miss some samples and repeat others.
 func (a *Accelerator) compareSettings(ctx context.Context) error {
 	settings := comm.Fact{Subject: fmt.Sprintf("seed %d, %v and %T", a.seed, a.precision, a.strategy)}
-	err := a.comm().Agree(ctx, []comm.Fact{settings}, nil)
+	err := a.comm().For("starting the run").Agree(ctx, []comm.Fact{settings}, nil)
 	if errors.Is(err, comm.ErrDiffer) {
 		return fmt.Errorf("all ranks need the same Config, but %w", err)
 	}

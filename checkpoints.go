@@ -149,7 +149,7 @@ func (c *Checkpoints) Tick(ctx context.Context) error {
 		return err
 	}
 	flags := []float64{asNumber(c.a.stop.requested()), asNumber(c.store.Due(c.a.updates))}
-	if err := c.a.group.AllReduceFloats(ctx, flags, dist.Max); err != nil {
+	if err := c.a.groupFor("Tick").AllReduceFloats(ctx, flags, dist.Max); err != nil {
 		return fmt.Errorf("agreeing whether to save a checkpoint: %w", err)
 	}
 	switch stop, due := flags[0] != 0, flags[1] != 0; {

@@ -154,7 +154,7 @@ func PrepareLoader[B any](a *Accelerator, source data.Source[B], config data.Con
 	}
 	config.AnyRank = func(ctx context.Context, mine bool) (bool, error) {
 		flag := []float64{asNumber(mine)}
-		err := a.group.AllReduceFloats(ctx, flag, dist.Max)
+		err := a.groupFor("the end of a stream").AllReduceFloats(ctx, flag, dist.Max)
 		return flag[0] != 0, err
 	}
 	a.can.ObserveBatchSize(config.BatchSize)

@@ -31,6 +31,11 @@ func (a *Accelerator) Group() *dist.Group { return a.group }
 
 func (a *Accelerator) comm() *comm.Group { return (*comm.Group)(a.group) }
 
+// groupFor is the group for the Accelerator's own collectives, as opposed to those that users ask for.
+func (a *Accelerator) groupFor(purpose string) *dist.Group {
+	return (*dist.Group)(a.comm().For(purpose))
+}
+
 // Barrier returns once every rank has called it.
 func (a *Accelerator) Barrier(ctx context.Context) error { return a.group.Barrier(ctx) }
 
@@ -144,7 +149,7 @@ func (a *Accelerator) MainFirst(ctx context.Context, f func() error) error {
 		if mine {
 			err = attempt.Do(f)
 		}
-		if err := a.comm().Agree(ctx, nil, err); err != nil {
+		if err := a.comm().For("MainFirst").Agree(ctx, nil, err); err != nil {
 			return err
 		}
 	}

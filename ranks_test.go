@@ -118,3 +118,29 @@ func TestUnevenRowsTravelWithChecksOff(t *testing.T) {
 		require.ErrorContains(t, err, "another MASTER_PORT")
 	})
 }
+
+func TestAUsersCallIsNotTakenForTick(t *testing.T) {
+	dir := ranks.Dir(t)
+	ranks.Run(t, 2, func(t *testing.T) {
+		ctx := t.Context()
+		acc := must(gallop.New(ctx, gallop.Config{}))(t)
+		defer acc.Close()
+		// Users' calls match each other, whichever way they are made.
+		if acc.IsMain() {
+			must(acc.Sum(ctx, 1))(t)
+		} else {
+			require.NoError(t, acc.Group().AllReduceFloats(ctx, []float64{1}, dist.Sum))
+		}
+
+		checkpoints := acc.Checkpoints(dir, nil)
+		require.NoError(t, checkpoints.Tick(ctx))
+		var err error
+		if acc.IsMain() {
+			err = checkpoints.Tick(ctx)
+		} else {
+			err = acc.Group().AllReduceFloats(ctx, []float64{0.5, 0.5}, dist.Max)
+		}
+		require.ErrorIs(t, err, dist.ErrMismatch)
+		require.ErrorContains(t, err, "(float64[2], max) for Tick but rank 1 called AllReduceFloats(float64[2], max) for the program's own use")
+	})
+}

@@ -46,14 +46,15 @@ func (a *Accelerator) SyncState(ctx context.Context, parts ...any) error {
 }
 
 func (a *Accelerator) copyFromMain(ctx context.Context, part checkpoint.Stateful) error {
+	group := a.comm().For("copying rank 0's state")
 	state, err := part.State()
-	if err := a.comm().Agree(ctx, nil, err); err != nil {
+	if err := group.Agree(ctx, nil, err); err != nil {
 		return err
 	}
-	if state, err = a.comm().BroadcastState(ctx, state); err != nil {
+	if state, err = group.BroadcastState(ctx, state); err != nil {
 		return err
 	}
-	return a.comm().Agree(ctx, nil, part.LoadState(state))
+	return group.Agree(ctx, nil, part.LoadState(state))
 }
 
 // stateOf returns a part as the strategy would have it saved and loaded during one call.

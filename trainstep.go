@@ -139,7 +139,7 @@ func weigh[B any](ctx context.Context, a *Accelerator, window []B, counter any) 
 		}
 		sum[0] += weight
 	}
-	err = a.group.AllReduceFloats(ctx, sum, dist.Average)
+	err = a.groupFor("the weight of a window").AllReduceFloats(ctx, sum, dist.Average)
 	return weights, sum[0], err
 }
 

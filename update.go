@@ -129,7 +129,7 @@ func (a *Accelerator) ClipGradNorm(ctx context.Context, opt optim.Optimizer, lim
 			norm := optim.GradNorm(params, 2)
 			if a.can.gradientsAreSharded() {
 				square := norm.To(a.device, torch.Float32).Square()
-				if err = a.group.AllReduce(ctx, square, dist.Sum); err != nil {
+				if err = a.groupFor("the gradient norm").AllReduce(ctx, square, dist.Sum); err != nil {
 					return nil
 				}
 				norm = square.Sqrt()

@@ -55,6 +55,7 @@ func (s *Store) Resume(ctx context.Context, state State) (*Info, error) {
 // Load is [Store.Resume] for a checkpoint, or a folder of them, that this job only reads. It takes no
 // lock, and finding nothing is an [fs.ErrNotExist]. Of the options, only [Logger] matters.
 func Load(ctx context.Context, group *dist.Group, location string, state State, options ...Option) (*Info, error) {
+	group = forCheckpoints(group)
 	var folder storage.Folder
 	var info *Info
 	c, err := NewConfig(options...)

@@ -14,6 +14,11 @@ import (
 	"github.com/gallop-ml/gallop/torch/weights"
 )
 
+// forCheckpoints marks a group's collectives, so that no other call can be taken for one of them.
+func forCheckpoints(g *dist.Group) *dist.Group {
+	return (*dist.Group)((*comm.Group)(g).For("a checkpoint"))
+}
+
 // agree returns an error on every rank if any has one, or if their facts differ.
 func agree(ctx context.Context, g *dist.Group, mine error, facts ...comm.Fact) error {
 	return (*comm.Group)(g).Agree(ctx, facts, mine, ErrDamaged, ErrNewerFormat, ErrInUse, errNotJSON)

@@ -36,6 +36,7 @@ type job struct {
 // Open takes the folder at a location for a job, making it if need be. It fails if a job that is
 // still alive has it.
 func Open(ctx context.Context, group *dist.Group, location string, options ...Option) (*Store, error) {
+	group = forCheckpoints(group)
 	s := &Store{group: group, location: storage.Redact(location), lastTime: time.Now(), bad: map[string]bool{}}
 	var err error
 	s.config, err = NewConfig(options...)

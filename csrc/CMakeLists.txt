@@ -16,8 +16,8 @@ if(NOT EXISTS "${LIBTORCH}/include/ATen/ATen.h" OR NOT EXISTS "${LIBTORCH}/lib/l
 endif()
 
 # The same hash as csrc.Hash in Go: a program refuses a shim built from other sources.
-file(GLOB_RECURSE hashed CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}"
-  include/*.h src/*.h src/*.cpp)
+file(GLOB_RECURSE hashed CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" include/* src/*)
+list(FILTER hashed EXCLUDE REGEX "/[._]") # as go:embed does
 list(APPEND hashed CMakeLists.txt)
 list(SORT hashed)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${hashed})

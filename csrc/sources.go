@@ -8,7 +8,6 @@ import (
 	"encoding/hex"
 	"fmt"
 	"io/fs"
-	"path"
 	"slices"
 	"sync"
 )
@@ -22,10 +21,10 @@ var Sources embed.FS
 func Hash() string { return hash() }
 
 var hash = sync.OnceValue(func() string {
-	names := []string{"CMakeLists.txt"}
+	var names []string
 	// Reading embedded files cannot fail.
-	_ = fs.WalkDir(Sources, ".", func(name string, _ fs.DirEntry, _ error) error {
-		if ext := path.Ext(name); ext == ".h" || ext == ".cpp" {
+	_ = fs.WalkDir(Sources, ".", func(name string, entry fs.DirEntry, _ error) error {
+		if !entry.IsDir() {
 			names = append(names, name)
 		}
 		return nil

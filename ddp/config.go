@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -72,19 +73,12 @@ func (c Config) check() error {
 func (c Config) bucketBytes() int      { return cmp.Or(c.BucketBytes, 25<<20) }
 func (c Config) firstBucketBytes() int { return cmp.Or(c.BucketBytes, 1<<20) }
 
-// The values of Search in csrc/src/ddp.h.
-const (
-	searchNever = iota
-	searchEachPass
-	searchFirstPass
-)
-
 func (c Config) search() int {
 	switch {
 	case c.FindUnused:
-		return searchEachPass
+		return native.SearchEachPass
 	case c.StaticGraph:
-		return searchFirstPass
+		return native.SearchFirstPass
 	}
-	return searchNever
+	return native.SearchNever
 }

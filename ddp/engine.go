@@ -34,7 +34,7 @@ type engine struct {
 	closed bool
 	models []*prepared
 
-	// Each synchronizer (csrc/src/ddp.h) follows parameters of the model at its index in owners. A
+	// Each synchronizer (csrc/src/parallel/synchronizer.h) follows parameters of the model at its index in owners. A
 	// group of one has none.
 	synchronizers []*native.Object
 	owners        []*prepared
@@ -110,7 +110,7 @@ func (e *engine) backward(ctx context.Context, loss *torch.Tensor, sync bool) er
 	}
 	// Buckets normally travel during the pass. But a bucket's turn among SyncBatchNorm's exchanges
 	// would depend on what each rank leaves unused, so with both they wait until it has ended.
-	overlap := e.batchNorm == nil || e.config.search() == searchNever
+	overlap := e.batchNorm == nil || e.config.search() == native.SearchNever
 	pass := func() {
 		reduced := runBackward.Call(e.synchronizers, loss, sync, overlap).List(0)
 		e.broadcastBuffers(reduced)
@@ -135,13 +135,13 @@ func (e *engine) broadcastBuffers(reduced native.Values) {
 	var done []*prepared
 	for i := range reduced {
 		if model := e.owners[reduced.Int(i)]; model.sharesBuffers && !slices.Contains(done, model) {
-			broadcast.Call(e.comm().Object(), model.divergingBuffers())
+			broadcast.Call(e.comm().Object(), "copying rank 0's buffers", model.divergingBuffers())
 			done = append(done, model)
 		}
 	}
 }
 
-// synchronizer calls a constructor that takes a Spec (csrc/src/ddp.h) and then more, and adopts the
+// synchronizer calls a constructor that takes a Spec (csrc/src/parallel/synchronizer.h) and then more, and adopts the
 // synchronizer that is its first result. It returns the other results too.
 func (e *engine) synchronizer(constructor *native.Func, model *prepared, params []torch.NamedTensor, more ...any) (*native.Object, native.Values) {
 	names := make([]string, len(params))

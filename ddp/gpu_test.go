@@ -176,7 +176,10 @@ func TestSimulatedSyncBatchNormDoesNotWaitForTheGPU(t *testing.T) {
 
 // The mismatched calls have reached NCCL by the time that they are compared.
 func TestGPUMismatchInAnUpdateIsNamed(t *testing.T) {
-	const bucket, statistics = `AllReduce\(float32\[\d+\] on cuda, sum\) in an update`, `AllGatherInto\(float32\[\d( 4)?\] on cuda\) in an update`
+	const (
+		bucket     = `AllReduce\(float32\[\d+\] on cuda, sum\) for gradients of bucket 1`
+		statistics = `AllGatherInto\(float32\[\d( 4)?\] on cuda\) for SyncBatchNorm (statistics|gradients)`
+	)
 	for name, c := range map[string]struct {
 		rank1 func(r *rank, model nn.Layer) error // while rank 0 makes one pass
 		want  string
@@ -193,7 +196,7 @@ func TestGPUMismatchInAnUpdateIsNamed(t *testing.T) {
 			func(r *rank, _ nn.Layer) error {
 				return r.AllGatherInto(r.Context(), torch.Empty([]int{2, 9}, r.Device()), torch.Ones([]int{9}, r.Device()))
 			},
-			fmt.Sprintf(`rank 0 called %s but rank 1 called AllGatherInto\(float32\[9\] on cuda\)(;|$)`, statistics),
+			fmt.Sprintf(`rank 0 called %s but rank 1 called AllGatherInto\(float32\[9\] on cuda\) for the program's own use(;|$)`, statistics),
 		},
 		"a host that waits for its stuck GPU": {
 			func(r *rank, model nn.Layer) error {

@@ -51,12 +51,12 @@ func (e *engine) prepare(ctx context.Context, model any, strategy string) (*prep
 	if known || e.alone() {
 		return nil, err
 	}
-	if err := e.comm().Agree(ctx, facts, err); err != nil {
+	if err := e.comm().For("preparing a model").Agree(ctx, facts, err); err != nil {
 		return nil, err
 	}
 
 	err = e.collectively(ctx, "copying rank 0's model", func() {
-		broadcast.Call(e.comm().Object(), tensorsOf(slices.Concat(p.params, buffers)))
+		broadcast.Call(e.comm().Object(), "copying rank 0's model", tensorsOf(slices.Concat(p.params, buffers)))
 	})
 	if err != nil {
 		return nil, err

@@ -89,7 +89,7 @@ func (s *ShardedStrategy) PrepareOptimizer(ctx context.Context, opt optim.Optimi
 		o := &shardedOptimizer{Optimizer: opt, groups: slices.Clone(opt.Groups()), elementwise: isStandard && standard.Elementwise()}
 		var facts []comm.Fact
 		err := torch.Try(func() { facts = s.listParameters(o) })
-		if err := e.comm().Agree(ctx, facts, err); err != nil {
+		if err := e.comm().For("preparing an optimizer").Agree(ctx, facts, err); err != nil {
 			return err
 		}
 		before := len(e.synchronizers)
@@ -140,7 +140,7 @@ func (s *ShardedStrategy) listParameters(o *shardedOptimizer) []comm.Fact {
 // shardOptimizer gives o this rank's shards. If that fails on any rank, o is left as it was.
 func (s *ShardedStrategy) shardOptimizer(ctx context.Context, o *shardedOptimizer) error {
 	whole, err := o.State()
-	if err := s.engine.comm().Agree(ctx, nil, err); err != nil {
+	if err := s.engine.comm().For("preparing an optimizer").Agree(ctx, nil, err); err != nil {
 		return err
 	}
 	err = attempt.Do(func() error {
@@ -150,7 +150,7 @@ func (s *ShardedStrategy) shardOptimizer(ctx context.Context, o *shardedOptimize
 		o.fillGroups(func(p *shardedParam) *torch.Tensor { return p.shard })
 		return o.load(whole, false)
 	})
-	if err = s.engine.comm().Agree(ctx, nil, err); err == nil {
+	if err = s.engine.comm().For("preparing an optimizer").Agree(ctx, nil, err); err == nil {
 		return nil
 	}
 	o.fillGroups(func(p *shardedParam) *torch.Tensor { return p.Tensor })

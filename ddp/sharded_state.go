@@ -36,19 +36,21 @@ func (s *ShardedStrategy) ExtractState(ctx context.Context, opt optim.Optimizer)
 		}
 		var mine []chunk
 		problem := torch.Try(func() { state, mine = s.localState(opt) })
-		err := e.comm().Agree(ctx, []comm.Fact{{Subject: "the Values field of the optimizer's state", Value: string(state.Values)}}, problem)
+		const purpose = "gathering an optimizer's state"
+		group := e.comm().For(purpose)
+		err := group.Agree(ctx, []comm.Fact{{Subject: "the Values field of the optimizer's state", Value: string(state.Values)}}, problem)
 		if errors.Is(err, comm.ErrDiffer) {
 			return fmt.Errorf("%w; whatever belongs to one parameter must be among its Tensors", err)
 		}
 		if err != nil {
 			return err
 		}
-		all, err := comm.AllGatherValues(ctx, e.comm(), mine)
+		all, err := comm.AllGatherValues(ctx, group, mine)
 		if err != nil {
 			return err
 		}
-		return e.collectively(ctx, "gathering an optimizer's state", func() {
-			whole := torch.Tidy(func() map[string]*torch.Tensor { return collect(ctx, e.group, all, state.Tensors) })
+		return e.collectively(ctx, purpose, func() {
+			whole := torch.Tidy(func() map[string]*torch.Tensor { return collect(ctx, (*dist.Group)(group), all, state.Tensors) })
 			if e.group.Rank() == 0 {
 				state.Tensors = whole
 			}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/cuda"
 	"github.com/gallop-ml/gallop/torch/dist"
@@ -30,7 +31,7 @@ func Sync(ctx context.Context, group *dist.Group) error {
 			first.keepOnly(device)
 		}
 	}
-	first, err := dist.BroadcastValue(ctx, group, first, 0)
+	first, err := comm.BroadcastValue(ctx, (*comm.Group)(group).For("syncing random state"), first, 0)
 	if err != nil {
 		return fmt.Errorf("syncing random state: %w", err)
 	}

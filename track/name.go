@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/torch/dist"
 )
 
@@ -32,7 +33,7 @@ func NewName(ctx context.Context, ranks *dist.Group, model string, config any) (
 	if err != nil {
 		return Name{}, fmt.Errorf("naming the run: the configuration must encode as JSON: %w", err)
 	}
-	job, err := dist.BroadcastValue(ctx, ranks, jobID(), 0)
+	job, err := comm.BroadcastValue(ctx, (*comm.Group)(ranks).For("naming the run"), jobID(), 0)
 	if err != nil {
 		return Name{}, fmt.Errorf("naming the run: %w", err)
 	}

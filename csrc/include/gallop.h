@@ -15,6 +15,13 @@ extern "C" {
 
 #define GALLOP_ABI_VERSION 1
 
+// For the enumerations that go into the header of a collective.
+#ifdef __cplusplus
+#define GALLOP_ONE_BYTE : uint8_t
+#else
+#define GALLOP_ONE_BYTE
+#endif
+
 enum gallop_tag {
   GALLOP_NONE,
   GALLOP_BOOL,           // aux is the value
@@ -42,7 +49,7 @@ enum gallop_status {
 };
 
 // The operations of a process group.
-enum gallop_collective {
+enum gallop_collective GALLOP_ONE_BYTE {
   GALLOP_BARRIER,
   GALLOP_ALL_REDUCE,
   GALLOP_REDUCE,
@@ -62,7 +69,7 @@ enum gallop_collective {
 };
 
 // How a reduction combines the ranks' values. dist.Op has these numbers, so they cannot change.
-enum gallop_reduction {
+enum gallop_reduction GALLOP_ONE_BYTE {
   GALLOP_SUM,
   GALLOP_AVERAGE,
   GALLOP_MIN,
@@ -80,9 +87,9 @@ enum gallop_fault {
 
 // When ranks search for the parameters that have no gradient on any of them.
 enum gallop_search {
-  GALLOP_SEARCH_NEVER,
-  GALLOP_SEARCH_EACH_PASS,
-  GALLOP_SEARCH_FIRST_PASS,
+  GALLOP_SEARCH_NEVER,       // every trainable parameter must get one
+  GALLOP_SEARCH_EACH_PASS,   // FindUnused
+  GALLOP_SEARCH_FIRST_PASS,  // StaticGraph: later passes must be like the first
 };
 
 // How an optimizer can update a parameter, given its gradient.

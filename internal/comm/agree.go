@@ -1,6 +1,7 @@
 package comm
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -25,6 +26,7 @@ func (g *Group) Agree(ctx context.Context, facts []Fact, problem error, kinds ..
 	if g.Size() == 1 && len(facts) == 0 {
 		return problem
 	}
+	g = g.For(cmp.Or(g.purpose, "comparing the ranks")) // it is never a user's own call
 	type summary struct {
 		Digest  [sha256.Size]byte
 		Problem string

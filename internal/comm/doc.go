@@ -22,8 +22,8 @@
 //
 // The three transports belong to the shim, which picks one for each call. Ranks compare a header
 // before they use a payload, by shared memory or else by gloo, so that calls which differ are an error.
-// The calls of an update on NCCL cannot wait for that, and go into a journal whose digest the next
-// header carries.
+// The header also says what the call is for: see [Group.For]. The calls of an update on NCCL cannot
+// wait for that comparison, and go into a journal whose digest the next header carries.
 //
 // # Failure
 //

@@ -9,6 +9,7 @@ import (
 
 	"github.com/gallop-ml/gallop/internal/comm/monitor"
 	"github.com/gallop-ml/gallop/internal/launch"
+	"github.com/gallop-ml/gallop/internal/native"
 )
 
 // sharedKinds numbers the kinds that one rank reports to the others.
@@ -64,11 +65,11 @@ func (m *member) explain() *failure {
 		return f
 	}
 	switch s.fault {
-	case mismatched:
+	case native.FaultMismatch:
 		m.fail(mismatch(s.reason))
-	case aborted:
+	case native.FaultAborted:
 		m.giveUp(errors.New(s.reason))
-	case transportFailed:
+	case native.FaultTransport:
 		// A transport only knows that a connection closed. The reason is on its way.
 		if m.link.Load() != nil {
 			select {

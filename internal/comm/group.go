@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
-	"sync/atomic"
 
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
@@ -16,9 +15,18 @@ import (
 // that both have are documented on that one.
 type Group struct {
 	// The goroutines that watch the group hold only this, so that an unused Group can be collected.
-	m         *member
-	subgroups atomic.Int64
+	m *member
+
+	purpose string // empty for the calls that users make
+	origin  *Group // keeps the group that For was called on from being collected, and so closed
 }
+
+// For returns the same group, whose collectives say what they are for: "Tick", "checkpoint". Ranks
+// whose calls differ in purpose fail with ErrMismatch, where they would otherwise combine unrelated
+// data of one shape. So every collective that Gallop makes for its own ends needs a purpose, which
+// must not depend on the rank. A call that only does what a user asked, such as the Accelerator's Sum,
+// has none: another rank may make it through the group.
+func (g *Group) For(purpose string) *Group { return &Group{m: g.m, purpose: purpose, origin: g} }
 
 // Join forms the group of all of a job's ranks.
 func Join(ctx context.Context, job Job, config Config) (*Group, error) {

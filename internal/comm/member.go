@@ -39,6 +39,8 @@ type member struct {
 	device    torch.Device
 	onNCCL    bool
 
+	subgroupCalls atomic.Int64
+
 	failure  atomic.Pointer[failure]
 	alive    context.Context // ends when failure is set
 	end      context.CancelFunc
@@ -70,15 +72,7 @@ func newMember(config Config, job Job, ranks []int) *member {
 	return m
 }
 
-// The faults of csrc/src/dist_communicator.h.
-const (
-	noFault = iota
-	aborted
-	mismatched
-	transportFailed
-)
-
-// status is Status of csrc/src/dist_communicator.h.
+// status is Status of csrc/src/dist/communicator.h.
 type status struct {
 	fault             int
 	reason            string

@@ -8,39 +8,11 @@ import (
 	"github.com/gallop-ml/gallop/torch"
 )
 
-// Op is a dist.Op.
+// Op is a dist.Op, and one of package native's reductions.
 type Op int
 
-// The reductions.
-const (
-	Sum Op = iota
-	Average
-	Min
-	Max
-	Product
-)
-
-// Kind is numbered as in csrc/src/dist_call.h.
+// Kind is one of package native's operations of a process group.
 type Kind int
-
-// The kinds of operation.
-const (
-	Barrier Kind = iota
-	AllReduce
-	Reduce
-	Broadcast
-	AllGather
-	AllGatherInto
-	Gather
-	Scatter
-	ReduceScatter
-	AllToAll
-	Send
-	Recv
-	broadcastValue
-	allGatherValues
-	allReduceFloats
-)
 
 func (k Kind) String() string {
 	return [...]string{
@@ -54,7 +26,7 @@ var (
 	reduceFloats = native.NewFunc("dist.reduce_floats")
 )
 
-// Operation is a call on tensors, as Request in csrc/src/dist_request.h takes it.
+// Operation is a call on tensors, as Request in csrc/src/dist/request.h takes it.
 type Operation struct {
 	Kind Kind
 	Op   Op
@@ -67,6 +39,7 @@ func (g *Group) call(ctx context.Context, kind Kind, f *native.Func, args, read 
 		err := torch.Try(func() {
 			c := f.Begin()
 			c.Value(g.m.object.Load())
+			c.String(g.purpose)
 			args(c)
 			c.Run()
 			read(c)
@@ -105,7 +78,7 @@ func (g *Group) Run(ctx context.Context, o Operation, tensors ...*torch.Tensor) 
 
 // AllReduceFloats reduces a few numbers in place, on the host.
 func (g *Group) AllReduceFloats(ctx context.Context, values []float64, op Op) error {
-	return g.call(ctx, allReduceFloats, reduceFloats, func(c *native.Call) {
+	return g.call(ctx, native.AllReduceFloats, reduceFloats, func(c *native.Call) {
 		c.Int(int(op))
 		c.Int(len(values))
 		for _, v := range values {

@@ -266,7 +266,7 @@ func (gallopProtocol) finishJoining(ctx context.Context, m *member) error {
 		return failure
 	}
 	return m.wait(ctx, "Barrier", func() error {
-		_, err := runOperation.Try(m.object.Load(), Barrier, []any{}, Sum, 0)
+		_, err := runOperation.Try(m.object.Load(), "joining", native.Barrier, []*native.Tensor{}, native.Sum, 0)
 		return err
 	})
 }
@@ -293,7 +293,7 @@ func (gallopProtocol) formSubgroup(ctx context.Context, parent *Group, ranks []i
 		return err
 	}
 	// The store must outlast the joining, also when its rank is no member.
-	return parent.Run(ctx, Operation{Kind: Barrier})
+	return parent.Run(ctx, Operation{Kind: native.Barrier})
 }
 
 // inviteThrough finds a subgroup's hub. first is the rank, in parent, of its first member.

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -54,7 +55,7 @@ func (g *Group) BroadcastState(ctx context.Context, state torch.State) (torch.St
 	for _, s := range layout.Tensors {
 		if t := state.Tensors[s.Names[0]]; t.Numel() > 0 {
 			torch.Scope(func() { // as bytes, since no backend carries every dtype
-				err = g.Run(ctx, Operation{Kind: Broadcast}, t.Detach().To(torch.CPU).Contiguous().Reshape(-1).ViewDType(torch.Uint8))
+				err = g.Run(ctx, Operation{Kind: native.Broadcast}, t.Detach().To(torch.CPU).Contiguous().Reshape(-1).ViewDType(torch.Uint8))
 			})
 		}
 		if err != nil {

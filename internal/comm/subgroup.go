@@ -30,7 +30,7 @@ func (g *Group) subgroup(ctx context.Context, ranks []int) (*Group, error) {
 	}
 	// Every rank counts the call, member or not: PyTorch numbers the groups of a job in the order of
 	// their making, and nests their keys.
-	name := parent.name + "//" + strconv.FormatInt(g.subgroups.Add(1), 10)
+	name := parent.name + "//" + strconv.FormatInt(parent.subgroupCalls.Add(1), 10)
 
 	var sub *member
 	if slices.Contains(ranks, g.Rank()) {
@@ -40,7 +40,7 @@ func (g *Group) subgroup(ctx context.Context, ranks []int) (*Group, error) {
 		sub = newMember(config, parent.job, world)
 		sub.name = name
 	}
-	err := parent.config.protocol.formSubgroup(ctx, g, ranks, sub)
+	err := parent.config.protocol.formSubgroup(ctx, g.For("forming a subgroup"), ranks, sub)
 	if sub == nil {
 		return nil, err
 	}

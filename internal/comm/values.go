@@ -18,7 +18,7 @@ func BroadcastValue[T any](ctx context.Context, g *Group, v T, root int) (T, err
 	if g.Rank() == root {
 		encoded = encode(v)
 	}
-	all, err := exchange[T](ctx, g, broadcastValue, root, encoded)
+	all, err := exchange[T](ctx, g, native.BroadcastValue, root, encoded)
 	if err != nil {
 		var zero T
 		return zero, err
@@ -28,7 +28,7 @@ func BroadcastValue[T any](ctx context.Context, g *Group, v T, root int) (T, err
 
 // AllGatherValues returns a copy of every rank's v, in rank order.
 func AllGatherValues[T any](ctx context.Context, g *Group, v T) ([]T, error) {
-	return exchange[T](ctx, g, allGatherValues, 0, encode(v))
+	return exchange[T](ctx, g, native.AllGatherValues, 0, encode(v))
 }
 
 // envelope lets gob carry nil, and carries the sender's error in place of a value.

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/gallop-ml/gallop/internal/comm/monitor"
+	"github.com/gallop-ml/gallop/internal/native"
 )
 
 // departureGrace is how long an operation may go on after a rank in it has died. The rank may have
@@ -42,7 +43,7 @@ func (m *member) watch() {
 
 		d, blocked := m.blockingDeparture(s)
 		switch {
-		case s.fault != noFault:
+		case s.fault != native.FaultNone:
 			_ = m.explain() // it tells the other ranks, though no caller here may be waiting
 		case blocked && s.call != "" && time.Since(d.when) > departureGrace:
 			m.fail(m.loss(d.Status))

@@ -30,7 +30,7 @@ type Work struct {
 // Start begins an operation.
 func (g *Group) Start(ctx context.Context, o Operation, tensors ...*torch.Tensor) *Work {
 	w := &Work{group: g, kind: o.Kind}
-	w.makes = o.Kind == AllGather || o.Kind == AllToAll || o.Kind == Gather && o.Root == g.Rank()
+	w.makes = o.Kind == native.AllGather || o.Kind == native.AllToAll || o.Kind == native.Gather && o.Root == g.Rank()
 	w.err = g.call(ctx, o.Kind, startOperation,
 		func(c *native.Call) { o.put(c, tensors) },
 		func(c *native.Call) { w.object = c.Next().(*native.Object) })

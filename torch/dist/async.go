@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/gallop-ml/gallop/internal/comm"
+	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -31,60 +32,60 @@ func (w *Work) Wait(ctx context.Context) ([]*torch.Tensor, error) {
 
 // BarrierAsync starts [Group.Barrier].
 func (g *Group) BarrierAsync(ctx context.Context) *Work {
-	return g.start(ctx, comm.Operation{Kind: comm.Barrier})
+	return g.start(ctx, comm.Operation{Kind: native.Barrier})
 }
 
 // AllReduceAsync starts [Group.AllReduce].
 func (g *Group) AllReduceAsync(ctx context.Context, t *torch.Tensor, op Op) *Work {
-	return g.start(ctx, comm.Operation{Kind: comm.AllReduce, Op: comm.Op(op)}, t)
+	return g.start(ctx, comm.Operation{Kind: native.AllReduce, Op: comm.Op(op)}, t)
 }
 
 // ReduceAsync starts [Group.Reduce].
 func (g *Group) ReduceAsync(ctx context.Context, t *torch.Tensor, op Op, root int) *Work {
-	return g.start(ctx, comm.Operation{Kind: comm.Reduce, Op: comm.Op(op), Root: root}, t)
+	return g.start(ctx, comm.Operation{Kind: native.Reduce, Op: comm.Op(op), Root: root}, t)
 }
 
 // BroadcastAsync starts [Group.Broadcast].
 func (g *Group) BroadcastAsync(ctx context.Context, t *torch.Tensor, root int) *Work {
-	return g.start(ctx, comm.Operation{Kind: comm.Broadcast, Root: root}, t)
+	return g.start(ctx, comm.Operation{Kind: native.Broadcast, Root: root}, t)
 }
 
 // AllGatherAsync starts [Group.AllGather].
 func (g *Group) AllGatherAsync(ctx context.Context, t *torch.Tensor) *Work {
-	return g.start(ctx, comm.Operation{Kind: comm.AllGather}, t)
+	return g.start(ctx, comm.Operation{Kind: native.AllGather}, t)
 }
 
 // AllGatherIntoAsync starts [Group.AllGatherInto].
 func (g *Group) AllGatherIntoAsync(ctx context.Context, whole, part *torch.Tensor) *Work {
-	return g.start(ctx, comm.Operation{Kind: comm.AllGatherInto}, whole, part)
+	return g.start(ctx, comm.Operation{Kind: native.AllGatherInto}, whole, part)
 }
 
 // GatherAsync starts [Group.Gather].
 func (g *Group) GatherAsync(ctx context.Context, t *torch.Tensor, root int) *Work {
-	return g.start(ctx, comm.Operation{Kind: comm.Gather, Root: root}, t)
+	return g.start(ctx, comm.Operation{Kind: native.Gather, Root: root}, t)
 }
 
 // ScatterAsync starts [Group.Scatter].
 func (g *Group) ScatterAsync(ctx context.Context, t *torch.Tensor, parts []*torch.Tensor, root int) *Work {
-	return g.start(ctx, comm.Operation{Kind: comm.Scatter, Root: root}, g.scattered(t, parts, root)...)
+	return g.start(ctx, comm.Operation{Kind: native.Scatter, Root: root}, g.scattered(t, parts, root)...)
 }
 
 // ReduceScatterAsync starts [Group.ReduceScatter].
 func (g *Group) ReduceScatterAsync(ctx context.Context, part, whole *torch.Tensor, op Op) *Work {
-	return g.start(ctx, comm.Operation{Kind: comm.ReduceScatter, Op: comm.Op(op)}, part, whole)
+	return g.start(ctx, comm.Operation{Kind: native.ReduceScatter, Op: comm.Op(op)}, part, whole)
 }
 
 // AllToAllAsync starts [Group.AllToAll].
 func (g *Group) AllToAllAsync(ctx context.Context, parts []*torch.Tensor) *Work {
-	return g.start(ctx, comm.Operation{Kind: comm.AllToAll}, parts...)
+	return g.start(ctx, comm.Operation{Kind: native.AllToAll}, parts...)
 }
 
 // SendAsync starts [Group.Send].
 func (g *Group) SendAsync(ctx context.Context, t *torch.Tensor, to int) *Work {
-	return g.start(ctx, comm.Operation{Kind: comm.Send, Root: to}, t)
+	return g.start(ctx, comm.Operation{Kind: native.Send, Root: to}, t)
 }
 
 // RecvAsync starts [Group.Recv].
 func (g *Group) RecvAsync(ctx context.Context, t *torch.Tensor, from int) *Work {
-	return g.start(ctx, comm.Operation{Kind: comm.Recv, Root: from}, t)
+	return g.start(ctx, comm.Operation{Kind: native.Recv, Root: from}, t)
 }

@@ -13,16 +13,8 @@ var (
 	follow  = native.NewFunc("optim.follow")
 )
 
-// The kinds of csrc/src/optim.cpp. From fusable up, there is one for each device and dtype.
-const (
-	noGradient = iota
-	sparse
-	_ // dense, but not for a fused kernel
-	fusable
-)
-
 // cpuKind returns the kind of the CPU's fusable parameters of that dtype.
-func cpuKind(dtype torch.DType) int { return fusable + int(dtype) - 1 }
+func cpuKind(dtype torch.DType) int { return native.GradientFusable + int(dtype) - 1 }
 
 // batch is the parameters of one group that one fused kernel call updates.
 type batch struct {
@@ -70,7 +62,7 @@ func (o *Standard) checkStep(kinds []int) error {
 			return err
 		}
 		for i, p := range g.Params {
-			if kinds[i] == sparse && (o.takesSparse == nil || !o.takesSparse(g)) {
+			if kinds[i] == native.GradientSparse && (o.takesSparse == nil || !o.takesSparse(g)) {
 				return fmt.Errorf("%q has a sparse gradient, which only SGD and Adagrad without weight decay take: use one of them, or a dense embedding", p.Name)
 			}
 			r := o.records[p.Name]
@@ -95,8 +87,8 @@ func (o *Standard) stepGroup(g *Group, kinds []int, skip *torch.Tensor) {
 	for i, p := range g.Params {
 		kind, s := kinds[i], o.records[p.Name].slots
 		switch {
-		case kind == noGradient:
-		case !fuse || kind < fusable || o.declines != nil && o.declines(g, kind, s):
+		case kind == native.GradientNone:
+		case !fuse || kind < native.GradientFusable || o.declines != nil && o.declines(g, kind, s):
 			rest = append(rest, p)
 		default:
 			at := slices.IndexFunc(batches, func(b batch) bool { return b.kind == kind })

@@ -78,7 +78,8 @@ const Definitions kHooksFunctions{[] {
     TORCH_CHECK(tensor.requires_grad(), "a tensor that does not require a gradient takes no hook");
     const auto list = hooks_of(tensor);
     const std::lock_guard lock(list->mutex);
-    list->hooks.emplace(++list->added, std::move(hook));
+    ++list->added;
+    list->hooks.emplace(list->added, std::move(hook));
     return std::make_shared<Registration>(Registration{list, list->added});
   });
   define("hooks.remove", [](std::shared_ptr<Registration> registration) {

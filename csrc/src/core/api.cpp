@@ -124,7 +124,11 @@ int call(uintptr_t function, const uint64_t* args, size_t length, void* data, si
   Reader in(args, length, {data, size});
   try {
     const CallGuard guard;
-    function == 0 ? find(in, out) : (*reinterpret_cast<Function*>(function))(in, out);
+    if (function == 0) {
+      find(in, out);
+    } else {
+      (*reinterpret_cast<Function*>(function))(in, out);
+    }
   } catch (...) {
     drain(in);
     out.clear();

@@ -4,10 +4,11 @@
 //     define("tensor.sizes", [](const at::Tensor& t) { return t.sizes(); });
 //   }};
 //
-// Parameters and results may be bool, integers, double, std::string, at::Scalar, at::Tensor,
-// at::ScalarType, at::Device, at::Layout, at::MemoryFormat, at::Generator, a std::shared_ptr to
-// anything (a *native.Object in Go), and std::optional and std::vector of these. A nil tensor is
-// accepted only as an optional. A result may be a tuple. An exception becomes the call's error.
+// Parameters and results may be bool, integers, gallop.h's enums, double, std::string, at::Scalar,
+// at::Tensor, at::ScalarType, at::Device, at::Layout, at::MemoryFormat, at::Generator, a
+// std::shared_ptr to anything (a *native.Object in Go), and std::optional and std::vector of these.
+// A nil tensor is accepted only as an optional. A result may be a tuple. An exception becomes the
+// call's error.
 //
 // Parameters may also be Callback, Bytes, Rest, or a type that is SelfReading. A Writer& takes no
 // argument: it is for a function whose results vary in number.

@@ -58,6 +58,11 @@ concept SelfReading = requires(Reader& in) {
   T::wire_type();
 };
 
+// The enumerations of gallop.h cross as integers. libtorch's are scoped, and have tags of their
+// own.
+template <class T>
+concept Integer = std::is_integral_v<T> || (std::is_enum_v<T> && std::is_convertible_v<T, int>);
+
 // Stands for a value of any type.
 struct Any {};
 
@@ -69,7 +74,7 @@ std::string wire_type_of() {
   if constexpr (kIs<T, std::vector>) return "[]" + wire_type_of<typename T::value_type>();
   if constexpr (kIs<T, std::shared_ptr> || std::is_same_v<T, at::Generator>) return "object";
   if constexpr (std::is_same_v<T, bool>) return "bool";
-  if constexpr (std::is_integral_v<T>) return "int";
+  if constexpr (Integer<T>) return "int";
   if constexpr (std::is_same_v<T, double>) return "float";
   if constexpr (std::is_same_v<T, std::string>) return "string";
   if constexpr (std::is_same_v<T, at::Scalar>) return "scalar";
@@ -117,7 +122,7 @@ class Reader {
       return std::static_pointer_cast<Held>(read_held(typeid(Held)));
     } else if constexpr (std::is_same_v<T, bool>) {
       return take(GALLOP_BOOL) != 0;
-    } else if constexpr (std::is_integral_v<T>) {
+    } else if constexpr (Integer<T>) {
       return static_cast<T>(read_int());
     } else if constexpr (std::is_same_v<T, std::string>) {
       return std::string(read_string());
@@ -168,7 +173,8 @@ class Writer {
   template <class T>
   void write(const T& value) {
     if constexpr (kIs<T, std::optional>) {
-      value ? write(*value) : put(GALLOP_NONE);
+      if (!value) return put(GALLOP_NONE);
+      write(*value);
     } else if constexpr (kIs<T, std::vector> || kIs<T, c10::ArrayRef>) {
       put(GALLOP_LIST, value.size());
       for (const auto& item : value) write(item);
@@ -178,7 +184,7 @@ class Writer {
       write_object(value, typeid(typename T::element_type));
     } else if constexpr (std::is_same_v<T, bool>) {
       put(GALLOP_BOOL, value);
-    } else if constexpr (std::is_integral_v<T>) {
+    } else if constexpr (Integer<T>) {
       put(GALLOP_INT);
       words_.push_back(static_cast<uint64_t>(static_cast<int64_t>(value)));
     } else if constexpr (std::is_convertible_v<T, std::string_view>) {

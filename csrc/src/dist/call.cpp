@@ -51,36 +51,60 @@ std::string describe_tensor(const Call& call) {
   return text;
 }
 
-}  // namespace
-
-bool Call::uneven() const {
-  return kind == Kind::kAllGather || kind == Kind::kGather || kind == Kind::kBroadcastValue ||
-         kind == Kind::kAllGatherValues;
+// Beside one of Gallop's calls, the lack of a tag is worth saying.
+std::string describe_beside(const Call& call, const Call& other) {
+  const bool untagged = call.tag[0] == 0 && other.tag[0] != 0;
+  return call.describe() + (untagged ? " for the program's own use" : "");
 }
 
-bool Call::has_tensor() const { return kind != Kind::kBarrier && kind != Kind::kEndOfBackward; }
+}  // namespace
 
-bool Call::is_transfer() const { return kind == Kind::kSend || kind == Kind::kRecv; }
+uint32_t extend_hash(uint32_t hash, std::span<const std::byte> bytes) {
+  for (const std::byte byte : bytes) hash = (hash ^ static_cast<uint32_t>(byte)) * 16777619u;
+  return hash;
+}
+
+Tag tag_of(std::string_view purpose) {
+  Tag tag = {};
+  if (purpose.size() <= tag.size()) {
+    std::ranges::copy(purpose, tag.begin());
+    return tag;
+  }
+  const std::string end =
+      "... #" + std::to_string(extend_hash(0, std::as_bytes(std::span(purpose))));
+  size_t kept = tag.size() - end.size();
+  while (kept > 0 && (purpose[kept] & 0xc0) == 0x80) --kept;  // Not inside a UTF-8 character.
+  return tag_of(std::string(purpose.substr(0, kept)) + end);
+}
+
+bool Call::uneven() const {
+  return kind == GALLOP_ALL_GATHER || kind == GALLOP_GATHER || kind == GALLOP_BROADCAST_VALUE ||
+         kind == GALLOP_ALL_GATHER_VALUES;
+}
+
+bool Call::has_tensor() const { return kind != GALLOP_BARRIER && kind != GALLOP_END_OF_BACKWARD; }
+
+bool Call::is_transfer() const { return kind == GALLOP_SEND || kind == GALLOP_RECV; }
 
 bool Call::reduces() const {
-  return kind == Kind::kAllReduce || kind == Kind::kReduce || kind == Kind::kReduceScatter ||
-         kind == Kind::kAllReduceFloats;
+  return kind == GALLOP_ALL_REDUCE || kind == GALLOP_REDUCE || kind == GALLOP_REDUCE_SCATTER ||
+         kind == GALLOP_ALL_REDUCE_FLOATS;
 }
 
 bool Call::rooted() const {
-  return kind == Kind::kReduce || kind == Kind::kBroadcast || kind == Kind::kGather ||
-         kind == Kind::kScatter || kind == Kind::kBroadcastValue;
+  return kind == GALLOP_REDUCE || kind == GALLOP_BROADCAST || kind == GALLOP_GATHER ||
+         kind == GALLOP_SCATTER || kind == GALLOP_BROADCAST_VALUE;
 }
 
-bool Call::same_tensor(const Call& other) const {
+bool Call::same_payload(const Call& other) const {
+  if (tag != other.tag) return false;
   if (dtype != other.dtype || device != other.device || sparse != other.sparse) return false;
   return uneven() ||
          (dims == other.dims && numel == other.numel && std::ranges::equal(shape, other.shape));
 }
 
 bool Call::matches(const Call& other) const {
-  return kind == other.kind && op == other.op && root == other.root &&
-         journaled == other.journaled && same_tensor(other);
+  return kind == other.kind && op == other.op && root == other.root && same_payload(other);
 }
 
 std::string Call::describe() const {
@@ -88,27 +112,30 @@ std::string Call::describe() const {
   const auto add = [&](const std::string& argument) {
     text += (text.back() == '(' ? "" : ", ") + argument;
   };
-  if (has_tensor() && kind != Kind::kBroadcastValue && kind != Kind::kAllGatherValues) {
+  if (has_tensor() && kind != GALLOP_BROADCAST_VALUE && kind != GALLOP_ALL_GATHER_VALUES) {
     add(describe_tensor(*this));
   }
   if (reduces()) add(name_of(kOpNames, op));
   if (rooted()) add("root " + std::to_string(root));
-  if (kind == Kind::kSend) add("to " + std::to_string(root));
-  if (kind == Kind::kRecv) add("from " + std::to_string(root));
-  return text + (journaled ? ") in an update" : ")");
+  if (kind == GALLOP_SEND) add("to " + std::to_string(root));
+  if (kind == GALLOP_RECV) add("from " + std::to_string(root));
+  const std::string purpose(tag.begin(), std::ranges::find(tag, '\0'));
+  return text + (purpose.empty() ? ")" : ") for " + purpose);
 }
 
 Mismatch::Mismatch(int64_t rank_a, const Call& a, int64_t rank_b, const Call& b)
-    : std::runtime_error("rank " + std::to_string(rank_a) + " called " + a.describe() +
-                         " but rank " + std::to_string(rank_b) + " called " + b.describe()) {}
+    : std::runtime_error("rank " + std::to_string(rank_a) + " called " + describe_beside(a, b) +
+                         " but rank " + std::to_string(rank_b) + " called " +
+                         describe_beside(b, a)) {}
 
 void verify(const std::vector<Call>& calls, const std::vector<int64_t>& global_ranks) {
   for (const Call& call : calls) {
     if (call.journal != calls[0].journal) throw JournalsDiffer();
   }
   for (size_t r = 1; r < calls.size(); ++r) {
-    if (!calls[0].matches(calls[r]))
+    if (!calls[0].matches(calls[r])) {
       throw Mismatch(global_ranks[0], calls[0], global_ranks[r], calls[r]);
+    }
   }
 }
 

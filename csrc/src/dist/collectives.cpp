@@ -1,4 +1,6 @@
 // Each operation, on each transport.
+#include "compat/collectives.h"
+
 #include <cstring>
 
 #include "dist/communicator.h"
@@ -19,12 +21,6 @@ at::Tensor as_real(const at::Tensor& t) {
   return t.is_complex() && !t.is_sparse() ? at::view_as_real(t) : t;
 }
 
-at::Tensor tensor_of(const Call& call) {
-  at::Tensor t = at::empty({sizeof call}, at::kByte);
-  std::memcpy(t.data_ptr(), &call, sizeof call);
-  return t;
-}
-
 at::Tensor empty_for(const Call& call, c10::Device device) {
   TORCH_CHECK(call.dims >= 0 && call.dims <= Call::kMaxDims, "received a damaged header");
   return at::empty(c10::IntArrayRef(call.shape, call.dims), at::dtype(call.dtype).device(device));
@@ -32,8 +28,8 @@ at::Tensor empty_for(const Call& call, c10::Device device) {
 
 // What the transport does. An average is a sum, divided afterwards, and booleans stay 0 or 1.
 Op transport_op(const Call& call) {
-  if (call.dtype == at::kBool && call.op == Op::kSum) return Op::kMax;
-  return call.op == Op::kAverage ? Op::kSum : call.op;
+  if (call.dtype == at::kBool && call.op == GALLOP_SUM) return GALLOP_MAX;
+  return call.op == GALLOP_AVERAGE ? GALLOP_SUM : call.op;
 }
 
 template <typename Options>
@@ -83,12 +79,6 @@ bool Communicator::journals(const Request& request) const {
   return request.in_update && checks_ && on_nccl(request.call) && !journal_.full();
 }
 
-Call Communicator::as_made(const Request& request) const {
-  Call call = request.call;
-  call.journaled = journals(request);
-  return call;
-}
-
 // Sends a header with the next round on shared memory.
 void Communicator::announce(const Call& call) {
   ++headers_;
@@ -104,7 +94,8 @@ std::vector<Call> Communicator::exchange(const Call& call) {
   }
   ++headers_;
   if (size_ == 1) return {call};
-  std::vector<Call> calls = all_gather_plain(*gloo_, std::vector{journal_.stamp(call)});
+  const size_t sent = as_pytorch_ ? offsetof(Call, tag) : sizeof call;
+  std::vector<Call> calls = all_gather_plain(*gloo_, std::vector{journal_.stamp(call)}, sent);
   verify(calls, global_ranks_);
   return calls;
 }
@@ -121,7 +112,7 @@ void Communicator::settle(const Request& request, WorkPtr work, WorkPtr* on_stre
   const Call& call = request.call;
   if (on_nccl(call)) {
     const int64_t number = call.is_transfer() ? 0 : started_.load();
-    work = backlog_->add(as_made(request), number, transport_device(request), std::move(work));
+    work = backlog_->add(call, number, transport_device(request), std::move(work));
   }
   if (on_stream != nullptr) {
     *on_stream = std::move(work);
@@ -134,49 +125,49 @@ Tensors Communicator::dispatch(const Request& request, WorkPtr* on_stream) {
   if (size_ == 1 && !on_nccl(request.call)) return run_alone(request);
   const Call& call = request.call;
   // The caller can take over the wait only if nothing has to be done after it.
-  if (!on_nccl(call) || call.op == Op::kAverage || !request.tensors[0].is_contiguous() ||
+  if (!on_nccl(call) || call.op == GALLOP_AVERAGE || !request.tensors[0].is_contiguous() ||
       request.tensors[0].is_complex() || request.tensors[0].is_neg()) {
     on_stream = nullptr;
   }
   switch (call.kind) {
-    case Kind::kBarrier:
-    case Kind::kEndOfBackward:
+    case GALLOP_BARRIER:
+    case GALLOP_END_OF_BACKWARD:
       if (checks_ || has_memory_) {
         exchange(call);
       } else {
         gloo_->barrier()->wait();
       }
       return {};
-    case Kind::kAllReduce:
-    case Kind::kAllReduceFloats:
-    case Kind::kReduce:
+    case GALLOP_ALL_REDUCE:
+    case GALLOP_ALL_REDUCE_FLOATS:
+    case GALLOP_REDUCE:
       reduce(request, on_stream);
       return {};
-    case Kind::kReduceScatter:
+    case GALLOP_REDUCE_SCATTER:
       reduce_scatter(request, on_stream);
       return {};
-    case Kind::kBroadcast:
+    case GALLOP_BROADCAST:
       broadcast(request, on_stream);
       return {};
-    case Kind::kAllGatherInto:
+    case GALLOP_ALL_GATHER_INTO:
       all_gather_into(request, on_stream);
       return {};
-    case Kind::kScatter:
+    case GALLOP_SCATTER:
       scatter(request);
       return {};
-    case Kind::kAllGather:
-    case Kind::kAllGatherValues:
-    case Kind::kGather:
+    case GALLOP_ALL_GATHER:
+    case GALLOP_ALL_GATHER_VALUES:
+    case GALLOP_GATHER:
       return gather(request);
-    case Kind::kAllToAll:
+    case GALLOP_ALL_TO_ALL:
       return all_to_all(request);
-    case Kind::kBroadcastValue:
+    case GALLOP_BROADCAST_VALUE:
       return broadcast_value(request);
-    case Kind::kSend:
-    case Kind::kRecv: {  // On NCCL; post() has the rest.
+    case GALLOP_SEND:
+    case GALLOP_RECV: {  // On NCCL; post() has the rest.
       const Staged staged(request.tensors[0], transport_device(request));
       Tensors bytes{as_bytes(staged.dense())};
-      const bool sends = call.kind == Kind::kSend;
+      const bool sends = call.kind == GALLOP_SEND;
       settle(request, sends ? nccl_->send(bytes, call.root, 0) : nccl_->recv(bytes, call.root, 0),
              on_stream);
       if (!sends) staged.write_back();
@@ -189,16 +180,16 @@ Tensors Communicator::dispatch(const Request& request, WorkPtr* on_stream) {
 Tensors Communicator::run_alone(const Request& request) {
   const Tensors& t = request.tensors;
   switch (request.call.kind) {
-    case Kind::kAllGatherInto:
-    case Kind::kReduceScatter:
-    case Kind::kScatter:
+    case GALLOP_ALL_GATHER_INTO:
+    case GALLOP_REDUCE_SCATTER:
+    case GALLOP_SCATTER:
       if (!t[0].is_same(t[1])) t[0].copy_(t[1].clone().reshape(t[0].sizes()));
       return {};
-    case Kind::kAllGather:
-    case Kind::kAllGatherValues:
-    case Kind::kGather:
-    case Kind::kAllToAll:
-    case Kind::kBroadcastValue:
+    case GALLOP_ALL_GATHER:
+    case GALLOP_ALL_GATHER_VALUES:
+    case GALLOP_GATHER:
+    case GALLOP_ALL_TO_ALL:
+    case GALLOP_BROADCAST_VALUE:
       return {t[0].clone(at::MemoryFormat::Contiguous)};
     default:
       return {};
@@ -208,7 +199,7 @@ Tensors Communicator::run_alone(const Request& request) {
 void Communicator::reduce(const Request& request, WorkPtr* on_stream) {
   const Call& call = request.call;
   // Reducing overwrites every rank's buffer, so those who must keep theirs lend a copy.
-  const bool receives = call.kind != Kind::kReduce || call.root == rank_;
+  const bool receives = call.kind != GALLOP_REDUCE || call.root == rank_;
   const Staged staged(receives ? request.tensors[0] : request.tensors[0].clone(),
                       transport_device(request));
   Tensors data{as_real(staged.dense())};
@@ -219,31 +210,33 @@ void Communicator::reduce(const Request& request, WorkPtr* on_stream) {
     compare(request);
     settle(
         request,
-        call.kind == Kind::kReduce
+        call.kind == GALLOP_REDUCE
             ? backend(call).reduce(data, rooted_at(call.root, reducing<c10d::ReduceOptions>(call)))
             : backend(call).allreduce(data, reducing<c10d::AllreduceOptions>(call)),
         on_stream);
   }
-  if (call.op == Op::kAverage) data[0].div_(size_);
+  if (call.op == GALLOP_AVERAGE) data[0].div_(size_);
   staged.write_back();
 }
 
 void Communicator::reduce_scatter(const Request& request, WorkPtr* on_stream) {
   const Call& call = request.call;
   const Staged staged(request.tensors[0], transport_device(request));
-  at::Tensor out = flat(as_real(staged.dense()));
-  at::Tensor in = flat(as_real(Staged(request.tensors[1], transport_device(request)).dense()));
+  const at::Tensor out = flat(as_real(staged.dense()));
+  const at::Tensor in =
+      flat(as_real(Staged(request.tensors[1], transport_device(request)).dense()));
   if (SharedMemory* shared = memory(call)) {
     announce(call);
     shared->reduce_scatter(memory_of(out), memory_of(in), out.scalar_type(), transport_op(call));
   } else {
     compare(request);
     if (out.numel() == 0 && !as_pytorch_) return;
-    settle(request,
-           backend(call)._reduce_scatter_base(out, in, reducing<c10d::ReduceScatterOptions>(call)),
-           on_stream);
+    settle(
+        request,
+        compat::reduce_scatter(backend(call), out, in, reducing<c10d::ReduceScatterOptions>(call)),
+        on_stream);
   }
-  if (call.op == Op::kAverage) out.div_(size_);
+  if (call.op == GALLOP_AVERAGE) out.div_(size_);
   staged.write_back();
 }
 
@@ -289,17 +282,16 @@ void Communicator::all_gather_into(const Request& request, WorkPtr* on_stream) {
   } else {
     compare(request);
     if (in.numel() == 0 && !as_pytorch_) return;
-    at::Tensor out_bytes = as_bytes(staged.dense());
-    at::Tensor in_bytes = as_bytes(in);
-    settle(request, backend(call)._allgather_base(out_bytes, in_bytes), on_stream);
+    settle(request, compat::all_gather_into(backend(call), as_bytes(staged.dense()), as_bytes(in)),
+           on_stream);
   }
   staged.write_back();
 }
 
 Tensors Communicator::gather(const Request& request) {
   const Call& call = request.call;
-  const bool to_all = call.kind != Kind::kGather;
-  const bool assume_equal = as_pytorch_ && call.kind != Kind::kAllGatherValues;
+  const bool to_all = call.kind != GALLOP_GATHER;
+  const bool assume_equal = as_pytorch_ && call.kind != GALLOP_ALL_GATHER_VALUES;
   const std::vector<Call> calls = assume_equal ? std::vector<Call>(size_, call) : exchange(call);
   const at::Tensor in = Staged(request.tensors[0], transport_device(request)).dense();
   Tensors out;
@@ -398,7 +390,7 @@ Tensors Communicator::all_to_all(const Request& request) {
 // sender's header first, since gloo ends the process when a payload is longer than its buffer.
 std::function<void()> Communicator::post(const Request& request) {
   const Call call = request.call;
-  const bool sends = call.kind == Kind::kSend;
+  const bool sends = call.kind == GALLOP_SEND;
   const Staged staged(request.tensors[0], c10::kCPU);
   const auto move = [this, sends, peer = call.root](const at::Tensor& bytes, int tag) {
     Tensors one{bytes};
@@ -416,13 +408,14 @@ std::function<void()> Communicator::post(const Request& request) {
   const int tag = 2 * static_cast<int>(messages % kMessageNumbers);
   ++messages;
   lock.unlock();
-  const at::Tensor header = tensor_of(call);
+  const at::Tensor header = copy_of(&call, sizeof call);
   return [=, this, header_work = move(header, tag)] {
     header_work->wait();
     Call sent;
     std::memcpy(&sent, header.data_ptr(), sizeof sent);
-    if (!sent.same_tensor(call))
+    if (!sent.same_payload(call)) {
       throw Mismatch(global_ranks_[call.root], sent, global_ranks_[rank_], call);
+    }
     move(as_bytes(staged.dense()), tag + 1)->wait();
     if (!sends) staged.write_back();
   };

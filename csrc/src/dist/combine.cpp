@@ -33,14 +33,14 @@ void combine_as(void* out_bytes, const void* a_bytes, const void* b_bytes, size_
   const auto* b = static_cast<const T*>(b_bytes);
   const size_t n = bytes / sizeof(T);
   switch (op) {
-    case Op::kSum:
-    case Op::kAverage:
+    case GALLOP_SUM:
+    case GALLOP_AVERAGE:
       return zip(out, a, b, n, [](T x, T y) { return T(Wrapping(x) + Wrapping(y)); });
-    case Op::kProduct:
+    case GALLOP_PRODUCT:
       return zip(out, a, b, n, [](T x, T y) { return T(Wrapping(x) * Wrapping(y)); });
-    case Op::kMin:
+    case GALLOP_MIN:
       return zip(out, a, b, n, [](T x, T y) { return y < x || y != y ? y : x; });
-    case Op::kMax:
+    case GALLOP_MAX:
       return zip(out, a, b, n, [](T x, T y) { return y > x || y != y ? y : x; });
   }
 }

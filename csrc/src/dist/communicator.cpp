@@ -76,7 +76,7 @@ class Communicator::Activity {
   Activity(Communicator& owner, const Call& call)
       : pending{call, call.is_transfer() ? 0 : owner.started_ + 1, Clock::now()}, owner_(owner) {
     const std::lock_guard lock(owner_.mutex_);
-    if (owner_.fault_ != Fault::kNone) throw std::runtime_error(owner_.reason_);
+    if (owner_.fault_ != GALLOP_FAULT_NONE) throw std::runtime_error(owner_.reason_);
     owner_.activities_.push_back(this);
   }
   ~Activity() {
@@ -95,13 +95,13 @@ class Communicator::Activity {
       const OutsideAutograd mode;
       return f();
     } catch (const Mismatch& e) {
-      owner_.fail(Fault::kMismatch, e.what(), pending);
+      owner_.fail(GALLOP_FAULT_MISMATCH, e.what(), pending);
       throw;
     } catch (const c10::Error& e) {
-      owner_.fail(Fault::kTransport, e.what_without_backtrace(), pending);
+      owner_.fail(GALLOP_FAULT_TRANSPORT, e.what_without_backtrace(), pending);
       throw;
     } catch (const std::exception& e) {
-      owner_.fail(Fault::kTransport, e.what(), pending);
+      owner_.fail(GALLOP_FAULT_TRANSPORT, e.what(), pending);
       throw;
     }
   }
@@ -120,6 +120,7 @@ class Communicator::Turn {
   ~Turn() {
     const std::lock_guard lock(owner_.mutex_);
     owner_.busy_ = false;
+    // Queued calls were made before those of any thread that waits in next(), so they go first.
     (owner_.queue_.empty() ? owner_.idle_ : owner_.work_).notify_all();
   }
   Turn(const Turn&) = delete;
@@ -213,7 +214,7 @@ WorkPtr Communicator::start(Request request, bool eager) {
 void Communicator::serve() {
   for (;;) {
     std::unique_lock lock(mutex_);
-    work_.wait(lock, [&] { return queue_.empty() ? fault_ != Fault::kNone : !busy_; });
+    work_.wait(lock, [&] { return queue_.empty() ? fault_ != GALLOP_FAULT_NONE : !busy_; });
     if (queue_.empty()) {
       serving_ = false;
       return;
@@ -233,7 +234,7 @@ Tensors Communicator::execute(const Request& request, WorkPtr* on_stream) {
     guard.reset_device(transport_device(request));
     poll_nccl();
   }
-  const Activity activity(*this, as_made(request));
+  const Activity activity(*this, request.call);
   return activity.step([&] {
     if (request.call.is_transfer()) return dispatch(request, on_stream);
     ++started_;
@@ -245,8 +246,8 @@ Tensors Communicator::execute(const Request& request, WorkPtr* on_stream) {
       journal_.explain(request.call, *gloo_, global_ranks_);
     }
     const std::lock_guard lock(mutex_);
-    if (activity.pending.call.journaled) {
-      journal_.add(activity.pending.call);
+    if (journals(request)) {
+      journal_.add(request.call);
     } else {
       journal_.clear();  // This call's header carried the digest, and the ranks agreed.
     }
@@ -256,20 +257,20 @@ Tensors Communicator::execute(const Request& request, WorkPtr* on_stream) {
 }
 
 void Communicator::end_backward() {
-  if (has_nccl_ && checks_) run(request(Kind::kEndOfBackward, {}));
+  if (has_nccl_ && checks_) run(request("gradient reduction", GALLOP_END_OF_BACKWARD, {}));
 }
 
 void Communicator::poll_nccl() {
-  if (!has_nccl_ || fault_ != Fault::kNone) return;
+  if (!has_nccl_ || fault_ != GALLOP_FAULT_NONE) return;
   std::unique_lock lock(transports_mutex_);
   const BackendPtr nccl = nccl_;
   lock.unlock();
   try {
     if (nccl) backlog_->prune(*nccl);
   } catch (const c10::Error& e) {
-    fail(Fault::kTransport, e.what_without_backtrace(), backlog_->oldest());
+    fail(GALLOP_FAULT_TRANSPORT, e.what_without_backtrace(), backlog_->oldest());
   } catch (const std::exception& e) {
-    fail(Fault::kTransport, e.what(), backlog_->oldest());
+    fail(GALLOP_FAULT_TRANSPORT, e.what(), backlog_->oldest());
   }
 }
 
@@ -294,20 +295,24 @@ std::function<void()> Communicator::transfer(const Request& request) {
 }
 
 void Communicator::throw_if_failed() const {
-  if (fault_ == Fault::kNone) return;
+  if (fault_ == GALLOP_FAULT_NONE) return;
   const std::lock_guard lock(mutex_);
   throw std::runtime_error(reason_);
 }
 
+// A rank that has left fails only the collectives that it had not finished. Otherwise a job's
+// fastest rank would break the last call of the others just by exiting.
 void Communicator::check_collective() const {
   throw_if_failed();
   if (started_ > last_possible_) throw std::runtime_error("a rank has gone");
 }
 
+// It only records the fault. Ending the waits is left to abort(), which Go calls once it has told
+// the other ranks why: otherwise they would see a connection close first, and blame the network.
 void Communicator::fail(Fault fault, const std::string& reason, const std::optional<Pending>& in) {
   backlog_->freeze();
   const std::lock_guard lock(mutex_);
-  if (fault_ != Fault::kNone) return;
+  if (fault_ != GALLOP_FAULT_NONE) return;
   reason_ = reason;
   failed_in_ = in;
   fault_ = fault;
@@ -362,7 +367,7 @@ void Communicator::depart(int64_t calls) {
 }
 
 void Communicator::abort(const std::string& reason) {
-  fail(Fault::kAborted, reason, std::nullopt);
+  fail(GALLOP_FAULT_ABORTED, reason, std::nullopt);
   const std::lock_guard lock(transports_mutex_);
   if (std::exchange(interrupted_, true)) return;
   if (memory_) memory_->wake();
@@ -371,7 +376,7 @@ void Communicator::abort(const std::string& reason) {
 }
 
 void Communicator::close() {
-  fail(Fault::kAborted, "the group is closed", std::nullopt);
+  fail(GALLOP_FAULT_ABORTED, "the group is closed", std::nullopt);
   const bool queued = backlog_->oldest().has_value();
   std::unique_lock lock(mutex_);
   if (queued || !activities_.empty()) {

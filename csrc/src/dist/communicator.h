@@ -31,17 +31,11 @@
 
 namespace gallop::dist {
 
-// Why a group stopped working.
-enum class Fault : uint8_t {
-  kNone = GALLOP_FAULT_NONE,
-  kAborted = GALLOP_FAULT_ABORTED,
-  kMismatch = GALLOP_FAULT_MISMATCH,
-  kTransport = GALLOP_FAULT_TRANSPORT,
-};
+using Fault = gallop_fault;
 
 // What the watchdog in Go sees. Deadlines and the naming of ranks are its job.
 struct Status {
-  Fault fault = Fault::kNone;
+  Fault fault = GALLOP_FAULT_NONE;
   std::string reason;
   int64_t started = 0;   // Collectives begun,
   int64_t finished = 0;  // and completed or queued on NCCL.
@@ -70,13 +64,18 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  Request request(Kind kind, Tensors tensors, Op op = Op::kSum, int64_t root = 0) const {
-    return {kind, std::move(tensors), op, root, rank_, size_};
+  // `purpose` becomes the call's Tag. It must be the same on every rank, so it names no Go type.
+  Request request(std::string_view purpose, Kind kind, Tensors tensors, Op op = GALLOP_SUM,
+                  int64_t root = 0) const {
+    Request made(kind, std::move(tensors), op, root, rank_, size_);
+    made.call.tag = tag_of(purpose);
+    return made;
   }
 
   // The same for one of the many calls that make up an update.
-  Request update_request(Kind kind, Tensors tensors, Op op = Op::kSum, int64_t root = 0) const {
-    Request made = request(kind, std::move(tensors), op, root);
+  Request update_request(std::string_view purpose, Kind kind, Tensors tensors, Op op = GALLOP_SUM,
+                         int64_t root = 0) const {
+    Request made = request(purpose, kind, std::move(tensors), op, root);
     made.in_update = true;
     return made;
   }
@@ -125,7 +124,6 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   c10d::Backend& backend(const Call& call) const;
   SharedMemory* memory(const Call& call) const;
   bool journals(const Request& request) const;
-  Call as_made(const Request& request) const;
   void announce(const Call& call);
   std::vector<Call> exchange(const Call& call);
   void compare(const Request& request);
@@ -161,7 +159,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   const std::shared_ptr<Backlog> backlog_ = std::make_shared<Backlog>();
   Journal journal_;  // The thread that has the turn reads it, and changes it under mutex_.
 
-  std::atomic<Fault> fault_ = Fault::kNone;
+  std::atomic<Fault> fault_ = GALLOP_FAULT_NONE;
   std::atomic<int64_t> started_ = 0;
   std::atomic<int64_t> finished_ = 0;
   std::atomic<int64_t> headers_ = 0;
@@ -180,5 +178,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::vector<uint32_t> sent_;  // Messages, by peer.
   std::vector<uint32_t> received_;
 };
+
+// How a function takes what Go holds for a dist.Group.
+using GroupRef = const std::shared_ptr<Communicator>&;
 
 }  // namespace gallop::dist

@@ -4,15 +4,14 @@
 #include "compat/gloo.h"
 #include "core/binding.h"
 #include "dist/communicator.h"
-#include "dist/group.h"
 #include "dist/store.h"
 
 namespace gallop::dist {
 namespace {
 
-using GroupRef = const std::shared_ptr<Group>&;
 using StoreRef = const std::shared_ptr<Store>&;
 using WorkRef = const std::shared_ptr<WorkPtr>&;
+using Purpose = const std::string&;
 using Milliseconds = std::chrono::milliseconds;
 
 std::shared_ptr<Store> open_store(const std::string& host, const c10d::TCPStoreOptions& options) {
@@ -84,67 +83,64 @@ void define_group() {
                         bool as_pytorch) {
     Transports transports{gloo ? std::move(**gloo) : BackendPtr(), gloo_contexts,
                           nccl ? std::move(**nccl) : BackendPtr(), segment};
-    return make_group(std::make_shared<Communicator>(rank, std::move(global_ranks),
-                                                     std::move(transports), checks, as_pytorch));
+    return std::make_shared<Communicator>(rank, std::move(global_ranks), std::move(transports),
+                                          checks, as_pytorch);
   });
   define("dist.status", [](GroupRef g) {
-    const Status s = g->communicator->status();
-    return std::tuple(static_cast<int>(s.fault), s.reason, s.started, s.finished, s.call, s.peer,
-                      s.seconds, s.number, s.headers);
+    const Status s = g->status();
+    return std::tuple(s.fault, s.reason, s.started, s.finished, s.call, s.peer, s.seconds, s.number,
+                      s.headers);
   });
   define("dist.uncompared", [](GroupRef g, core::Writer& out) {
-    for (const auto& call : g->communicator->uncompared()) out.write(call);
+    for (const auto& call : g->uncompared()) out.write(call);
   });
-  define("dist.poll_nccl", [](GroupRef g) { g->communicator->poll_nccl(); });
-  define("dist.drain", [](GroupRef g) { g->communicator->drain(); });
-  define("dist.depart", [](GroupRef g, int64_t calls) { g->communicator->depart(calls); });
-  define("dist.abort", [](GroupRef g, const std::string& why) { g->communicator->abort(why); });
-  define("dist.close", [](GroupRef g) { g->communicator->close(); });
+  define("dist.poll_nccl", [](GroupRef g) { g->poll_nccl(); });
+  define("dist.drain", [](GroupRef g) { g->drain(); });
+  define("dist.depart", [](GroupRef g, int64_t calls) { g->depart(calls); });
+  define("dist.abort", [](GroupRef g, const std::string& why) { g->abort(why); });
+  define("dist.close", [](GroupRef g) { g->close(); });
 }
 
-Request request_of(GroupRef g, uint8_t kind, Tensors tensors, int64_t op, int64_t root) {
-  TORCH_CHECK(op >= 0 && op <= static_cast<int>(Op::kProduct), "unknown reduction ", op);
-  return g->communicator->request(static_cast<Kind>(kind), std::move(tensors), static_cast<Op>(op),
-                                  root);
-}
-
-at::Tensor tensor_of(core::Bytes bytes) {
-  at::Tensor t = at::empty({static_cast<int64_t>(bytes.size)}, at::kByte);
-  if (bytes.size > 0) std::memcpy(t.data_ptr(), bytes.data, bytes.size);
-  return t;
+// A user chooses the reduction, so it may be any number.
+Op checked(int64_t op) {
+  TORCH_CHECK(op >= 0 && op <= GALLOP_PRODUCT, "unknown reduction ", op);
+  return static_cast<Op>(op);
 }
 
 void define_operations() {
-  define("dist.run", [](GroupRef g, uint8_t kind, Tensors tensors, int64_t op, int64_t root) {
-    return g->communicator->run(request_of(g, kind, std::move(tensors), op, root));
-  });
-  define("dist.start", [](GroupRef g, uint8_t kind, Tensors tensors, int64_t op, int64_t root) {
-    return std::make_shared<WorkPtr>(
-        g->communicator->start(request_of(g, kind, std::move(tensors), op, root), /*eager=*/false));
-  });
+  define("dist.run",
+         [](GroupRef g, Purpose purpose, Kind kind, Tensors tensors, int64_t op, int64_t root) {
+           return g->run(g->request(purpose, kind, std::move(tensors), checked(op), root));
+         });
+  define("dist.start",
+         [](GroupRef g, Purpose purpose, Kind kind, Tensors tensors, int64_t op, int64_t root) {
+           return std::make_shared<WorkPtr>(g->start(
+               g->request(purpose, kind, std::move(tensors), checked(op), root), /*eager=*/false));
+         });
   define("work.done", [](WorkRef work) { return (*work)->isCompleted(); });
   define("work.wait", [](WorkRef work, bool wants_result) {
     (*work)->wait();
     return wants_result ? (*work)->result() : Tensors();
   });
   // The numbers come and go as separate values, which costs Go no allocation.
-  define("dist.reduce_floats", [](GroupRef g, int64_t op, int64_t count, core::Rest<double> mine,
-                                  core::Writer& out) {
+  define("dist.reduce_floats", [](GroupRef g, Purpose purpose, int64_t op, int64_t count,
+                                  core::Rest<double> mine, core::Writer& out) {
     const at::Tensor t = at::empty({count}, at::kDouble);
     const std::span values(t.data_ptr<double>(), t.numel());
     for (double& value : values) value = mine.values.read<double>();
-    g->communicator->run(request_of(g, static_cast<uint8_t>(Kind::kAllReduceFloats), {t}, op, 0));
+    g->run(g->request(purpose, GALLOP_ALL_REDUCE_FLOATS, {t}, checked(op)));
     for (const double value : values) out.write(value);
   });
-  define("dist.exchange_values", [](GroupRef g, uint8_t kind, int64_t root, core::Bytes encoded) {
-    std::vector<std::string> all;
-    for (const at::Tensor& t :
-         g->communicator->run(request_of(g, kind, {tensor_of(encoded)}, 0, root))) {
-      const auto* data = static_cast<const char*>(t.data_ptr());
-      all.emplace_back(data, data + t.nbytes());
-    }
-    return all;
-  });
+  define("dist.exchange_values",
+         [](GroupRef g, Purpose purpose, Kind kind, int64_t root, core::Bytes encoded) {
+           std::vector<std::string> all;
+           for (const at::Tensor& t : g->run(g->request(
+                    purpose, kind, {copy_of(encoded.data, encoded.size)}, GALLOP_SUM, root))) {
+             const auto* data = static_cast<const char*>(t.data_ptr());
+             all.emplace_back(data, data + t.nbytes());
+           }
+           return all;
+         });
 }
 
 const Definitions kDistFunctions{[] {

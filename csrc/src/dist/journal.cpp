@@ -8,10 +8,7 @@ namespace gallop::dist {
 
 void Journal::add(const Call& call) {
   calls_.push_back(call);
-  // FNV-1a, by hand: std::hash may differ between the ranks' builds.
-  for (const std::byte byte : std::as_bytes(std::span(&call, 1))) {
-    digest_ = (digest_ ^ static_cast<uint32_t>(byte)) * 16777619u;
-  }
+  digest_ = extend_hash(digest_, std::as_bytes(std::span(&call, 1)));
 }
 
 void Journal::clear() {

@@ -20,7 +20,7 @@ void check_tensor(const at::Tensor& t, bool may_be_sparse) {
 void check_reduction(const Call& call) {
   const c10::ScalarType t = call.dtype;
   if (t == at::kComplexFloat || t == at::kComplexDouble) {
-    TORCH_CHECK(call.op == Op::kSum || call.op == Op::kAverage,
+    TORCH_CHECK(call.op == GALLOP_SUM || call.op == GALLOP_AVERAGE,
                 "complex tensors can only be summed or averaged");
     return;
   }
@@ -28,7 +28,7 @@ void check_reduction(const Call& call) {
   const bool whole =
       t == at::kBool || t == at::kByte || t == at::kChar || t == at::kInt || t == at::kLong;
   TORCH_CHECK(real || whole, "cannot reduce ", t, " tensors; convert to float32 or int64 first");
-  TORCH_CHECK(real || call.op != Op::kAverage, "cannot average ", t,
+  TORCH_CHECK(real || call.op != GALLOP_AVERAGE, "cannot average ", t,
               " tensors; convert to a floating-point dtype, or use Sum");
 }
 
@@ -44,15 +44,15 @@ void check_multiple(const at::Tensor& whole, const at::Tensor& part, int size) {
 
 bool writes_first(Kind kind, bool is_root) {
   switch (kind) {
-    case Kind::kAllReduce:
-    case Kind::kAllGatherInto:
-    case Kind::kScatter:
-    case Kind::kReduceScatter:
-    case Kind::kRecv:
+    case GALLOP_ALL_REDUCE:
+    case GALLOP_ALL_GATHER_INTO:
+    case GALLOP_SCATTER:
+    case GALLOP_REDUCE_SCATTER:
+    case GALLOP_RECV:
       return true;
-    case Kind::kReduce:
+    case GALLOP_REDUCE:
       return is_root;
-    case Kind::kBroadcast:
+    case GALLOP_BROADCAST:
       return !is_root;
     default:
       return false;
@@ -68,11 +68,11 @@ Request::Request(Kind kind, Tensors arguments, Op op, int64_t root, int rank, in
   call.op = op;
   call.root = static_cast<int32_t>(root);
   if (!call.has_tensor()) return;
-  if (kind == Kind::kAllToAll) check_parts(tensors, size);
+  if (kind == GALLOP_ALL_TO_ALL) check_parts(tensors, size);
 
   const at::Tensor& first = tensors.at(0);
   for (const at::Tensor& t : tensors) {
-    check_tensor(t, kind == Kind::kAllReduce && op == Op::kSum);
+    check_tensor(t, kind == GALLOP_ALL_REDUCE && op == GALLOP_SUM);
     TORCH_CHECK(t.scalar_type() == first.scalar_type() && t.device() == first.device(),
                 "the tensors must have one dtype and device, but there are ", first.scalar_type(),
                 " on ", first.device(), " and ", t.scalar_type(), " on ", t.device());
@@ -80,7 +80,7 @@ Request::Request(Kind kind, Tensors arguments, Op op, int64_t root, int rank, in
   if (!first.is_sparse() && writes_first(kind, root == rank)) at::assert_no_internal_overlap(first);
 
   const at::Tensor& shown =
-      kind == Kind::kAllGatherInto || kind == Kind::kReduceScatter ? tensors.at(1) : first;
+      kind == GALLOP_ALL_GATHER_INTO || kind == GALLOP_REDUCE_SCATTER ? tensors.at(1) : first;
   call.dtype = shown.scalar_type();
   call.device = shown.device().type();
   call.sparse = shown.is_sparse();
@@ -90,34 +90,35 @@ Request::Request(Kind kind, Tensors arguments, Op op, int64_t root, int rank, in
   if (call.reduces()) check_reduction(call);
 
   switch (kind) {
-    case Kind::kAllGather:
-    case Kind::kGather:
+    case GALLOP_ALL_GATHER:
+    case GALLOP_GATHER:
       TORCH_CHECK(call.dims <= Call::kMaxDims, "cannot gather a tensor of more than ",
                   Call::kMaxDims, " dimensions; flatten it first");
       break;
-    case Kind::kAllGatherInto:
+    case GALLOP_ALL_GATHER_INTO:
       check_multiple(first, shown, size);
       break;
-    case Kind::kReduceScatter:
+    case GALLOP_REDUCE_SCATTER:
       check_multiple(shown, first, size);
       break;
-    case Kind::kScatter:
+    case GALLOP_SCATTER:
       if (root == rank) check_parts(c10::ArrayRef(tensors).slice(1), size);
       for (const at::Tensor& t : tensors) {
         TORCH_CHECK(t.sizes() == first.sizes(), "a part has shape ", t.sizes(),
                     " but the output has ", first.sizes());
       }
       break;
-    case Kind::kAllToAll:
+    case GALLOP_ALL_TO_ALL:
       for (const at::Tensor& t : tensors) {
         TORCH_CHECK(t.dim() > 0, "a part has no dimensions; reshape it to one row");
         TORCH_CHECK(t.sizes().slice(1) == first.sizes().slice(1), "parts of shapes ", first.sizes(),
                     " and ", t.sizes(), " differ in more than their first dimension");
       }
-      call.shape[0] = call.numel = -1;
+      call.shape[0] = -1;  // It differs between the parts.
+      call.numel = -1;
       break;
-    case Kind::kSend:
-    case Kind::kRecv:
+    case GALLOP_SEND:
+    case GALLOP_RECV:
       TORCH_CHECK(root != rank, "rank ", rank, " cannot exchange a tensor with itself");
       break;
     default:
@@ -134,6 +135,12 @@ Staged::Staged(const at::Tensor& tensor, c10::Device device) : original_(tensor)
 
 void Staged::write_back() const {
   if (!dense_.is_same(original_)) original_.copy_(dense_);
+}
+
+at::Tensor copy_of(const void* data, size_t size) {
+  at::Tensor t = at::empty({static_cast<int64_t>(size)}, at::kByte);
+  if (size > 0) std::memcpy(t.data_ptr(), data, size);
+  return t;
 }
 
 at::Tensor as_bytes(const at::Tensor& dense) {

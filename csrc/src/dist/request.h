@@ -8,6 +8,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
+#include "compat/collectives.h"
 #include "dist/call.h"
 
 namespace gallop::dist {
@@ -15,9 +16,9 @@ namespace gallop::dist {
 using Tensors = std::vector<at::Tensor>;
 
 struct Request {
-  // `tensors` are: none for kBarrier; the output and the input for kAllGatherInto and
-  // kReduceScatter; the output and, on the root, the parts for kScatter; the parts for kAllToAll;
-  // otherwise one. Throws if the arguments cannot be right for member `rank` of `size`.
+  // `tensors` are: none for Barrier; the output and the input for AllGatherInto and ReduceScatter;
+  // the output and, on the root, the parts for Scatter; the parts for AllToAll; otherwise one.
+  // Throws if the arguments cannot be right for member `rank` of `size`.
   Request(Kind kind, Tensors tensors, Op op, int64_t root, int rank, int size);
 
   Call call;
@@ -45,17 +46,25 @@ class Staged {
 // dtype.
 at::Tensor as_bytes(const at::Tensor& dense);
 
-// Returns every rank's values, end to end. All ranks bring equally many, and at least one.
+// A flat tensor of bytes with memory of its own.
+at::Tensor copy_of(const void* data, size_t size);
+
+// Returns every rank's values, end to end. All ranks bring equally many, and at least one. Only the
+// first `each` bytes of a value travel, and the rest of it has the default.
 template <typename T>
-std::vector<T> all_gather_plain(c10d::Backend& gloo, const std::vector<T>& mine) {
+std::vector<T> all_gather_plain(c10d::Backend& gloo, const std::vector<T>& mine,
+                                size_t each = sizeof(T)) {
   // gloo's thread may still use the tensors after a wait has failed, so they own their memory.
-  const auto bytes = static_cast<int64_t>(mine.size() * sizeof(T));
-  at::Tensor in = at::empty({bytes}, at::kByte);
-  at::Tensor out = at::empty({gloo.getSize() * bytes}, at::kByte);
-  std::memcpy(in.data_ptr(), mine.data(), bytes);
-  gloo._allgather_base(out, in)->wait();
+  const auto bytes = static_cast<int64_t>(mine.size() * each);
+  const at::Tensor in = at::empty({bytes}, at::kByte);
+  const at::Tensor out = at::empty({gloo.getSize() * bytes}, at::kByte);
+  for (size_t i = 0; i < mine.size(); ++i)
+    std::memcpy(in.data_ptr<uint8_t>() + i * each, &mine[i], each);
+  compat::all_gather_into(gloo, out, in)->wait();
   std::vector<T> all(gloo.getSize() * mine.size());
-  std::memcpy(static_cast<void*>(all.data()), out.data_ptr(), out.nbytes());
+  for (size_t i = 0; i < all.size(); ++i) {
+    std::memcpy(static_cast<void*>(&all[i]), out.data_ptr<uint8_t>() + i * each, each);
+  }
   return all;
 }
 

@@ -188,12 +188,14 @@ void SharedMemory::await(uint32_t everyone) {
       if (reached(arrivals.load(), everyone)) return;
       throw;
     }
+    // No wake-up is lost: either the last rank sees this count, or the futex sees its arrival.
     control_->sleepers.fetch_add(1);
     sleep_on(arrivals, seen);
     control_->sleepers.fetch_sub(1);
   }
 }
 
+// This and the loops below run at least once: an empty tensor's header needs a round too.
 void SharedMemory::all_reduce(Bytes data, c10::ScalarType dtype, Op op) {
   size_t done = 0;
   do {

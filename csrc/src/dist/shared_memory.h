@@ -42,7 +42,7 @@ class SharedMemory {
 
   // Ends a round.
   void barrier();
-  // Reductions combine in rank order, so every rank gets the same bits. kAverage only sums.
+  // Reductions combine in rank order, so every rank gets the same bits. An average only sums.
   void all_reduce(Bytes data, c10::ScalarType dtype, Op op);
   void reduce_scatter(Bytes out, Bytes in, c10::ScalarType dtype, Op op);
   void broadcast(Bytes data, int root);

@@ -37,8 +37,9 @@ int64_t kind_of(const Tensor& param) {
   const bool has_kernel =
       (param.is_cpu() || param.is_cuda()) &&
       (dtype == at::kFloat || dtype == at::kDouble || dtype == at::kHalf || dtype == at::kBFloat16);
-  if (!has_kernel || !is_plain(param) || !param.is_non_overlapping_and_dense())
+  if (!has_kernel || !is_plain(param) || !param.is_non_overlapping_and_dense()) {
     return GALLOP_GRADIENT_DENSE;
+  }
   return GALLOP_GRADIENT_FUSABLE + static_cast<int64_t>(dtype) + 256 * (param.get_device() + 1);
 }
 

@@ -34,15 +34,15 @@ Models agree_on_models(const Models& models, const Graph& graph, bool has_loss) 
   // The highest rank, plus one, that has gradients for each model, and that has a loss but none.
   const at::Tensor votes = at::empty({static_cast<int64_t>(models.size()), 2}, at::kInt);
   auto vote = votes.accessor<int32_t, 2>();
-  dist::Communicator& group = *models[0]->spec().group->communicator;
+  dist::Communicator& group = *models[0]->spec().group;
   for (size_t m = 0; m < models.size(); ++m) {
     const bool has_gradients = models[m]->pending() || models[m]->reached_by(graph);
     vote[m][0] = has_gradients ? group.rank() + 1 : 0;
     vote[m][1] = !has_gradients && has_loss ? group.rank() + 1 : 0;
   }
-  group.run(group.request(dist::Kind::kAllReduce, {votes}, dist::Op::kMax));
+  group.run(group.request("choosing the models to reduce", GALLOP_ALL_REDUCE, {votes}, GALLOP_MAX));
 
-  const bool tolerant = models[0]->spec().search == Search::kEachPass;
+  const bool tolerant = models[0]->spec().search == GALLOP_SEARCH_EACH_PASS;
   Models agreed;
   for (size_t m = 0; m < models.size(); ++m) {
     if (vote[m][0] == 0) continue;
@@ -60,7 +60,7 @@ Models agree_on_models(const Models& models, const Graph& graph, bool has_loss) 
 Models synchronized_pass(const Models& models, const std::optional<at::Tensor>& loss,
                          bool overlap) {
   const bool several = models.size() > 1;
-  const bool walk = loss && (several || models[0]->spec().search == Search::kEachPass);
+  const bool walk = loss && (several || models[0]->spec().search == GALLOP_SEARCH_EACH_PASS);
   const Graph graph = walk ? graph_of(*loss) : Graph();
   Models agreed = several ? agree_on_models(models, graph, loss.has_value()) : models;
 
@@ -106,8 +106,7 @@ Indices backward(const std::vector<std::shared_ptr<Synchronizer>>& all,
 
 const Definitions kBackwardFunctions{[] {
   define("ddp.backward", backward);
-  define("ddp.end_backward",
-         [](const std::shared_ptr<dist::Group>& group) { group->communicator->end_backward(); });
+  define("ddp.end_backward", [](GroupRef group) { group->end_backward(); });
 }};
 
 }  // namespace

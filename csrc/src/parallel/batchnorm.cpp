@@ -8,7 +8,6 @@
 #include "compat/tensors.h"
 #include "core/binding.h"
 #include "dist/communicator.h"
-#include "dist/group.h"
 
 namespace gallop::parallel {
 namespace {
@@ -18,13 +17,16 @@ using Optional = std::optional<Tensor>;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
+constexpr std::string_view kStatistics = "SyncBatchNorm statistics";
+constexpr std::string_view kGradients = "SyncBatchNorm gradients";
+
 // Returns [ranks, ...]. Gathering, unlike reducing, cannot be mistaken for a gradient bucket by a
-// rank that is out of step.
-Tensor all_gather(dist::Communicator& group, const Tensor& part) {
+// rank that is out of step, even with checks off.
+Tensor all_gather(dist::Communicator& group, std::string_view purpose, const Tensor& part) {
   std::vector<int64_t> shape = part.sizes().vec();
   shape.insert(shape.begin(), group.size());
   const Tensor whole = at::empty(shape, part.options());
-  group.run(group.update_request(dist::Kind::kAllGatherInto, {whole, part}));
+  group.run(group.update_request(purpose, GALLOP_ALL_GATHER_INTO, {whole, part}));
   return whole;
 }
 
@@ -39,7 +41,7 @@ Tensor dense(const Tensor& t, at::MemoryFormat format) {
 }
 
 struct Layer : torch::CustomClassHolder {
-  std::shared_ptr<dist::Group> group;
+  std::shared_ptr<dist::Communicator> group;
   Optional running_mean, running_var;
   double momentum = 0, eps = 0;
 };
@@ -59,7 +61,7 @@ Normalized forward_on_cpu(const Layer& layer, const Tensor& x, const Optional& w
                                     [&] { tuned::moments<scalar_t>(x, out, out + channels); });
     out[2 * channels] = static_cast<double>(x.numel() / channels);
   }
-  const Tensor gathered = all_gather(*layer.group->communicator, mine);
+  const Tensor gathered = all_gather(*layer.group, kStatistics, mine);
   const auto all = gathered.accessor<double, 2>();
 
   double total = 0;
@@ -101,7 +103,7 @@ variable_list backward_on_cpu(dist::Communicator& group, const Tensor& dy, const
   }
   if (!wants_input) return {Tensor(), dw, db};
 
-  const Tensor means = all_gather(group, at::stack({dw, db})).sum(0).div_(saved.counts);
+  const Tensor means = all_gather(group, kGradients, at::stack({dw, db})).sum(0).div_(saved.counts);
   const Tensor a = scale * saved.invstd;
   const Tensor terms = at::stack({a, -a * saved.invstd * means[0], saved.mean, -a * means[1]});
   dx = at::empty_like(x);
@@ -124,7 +126,7 @@ Normalized forward_on_cuda(const Layer& layer, const Tensor& x, const Optional& 
     const auto [mean, invstd] = at::batch_norm_stats(x, layer.eps);
     mine = at::cat({mean, invstd, at::full({1}, x.numel() / channels, options)});
   }
-  Tensor all = all_gather(*layer.group->communicator, mine);
+  Tensor all = all_gather(*layer.group, kStatistics, mine);
   // The kernel also divides by the count so far, so ranks without samples go last. To leave them
   // out, as PyTorch does, the host would have to wait for the counts.
   all =
@@ -149,13 +151,13 @@ variable_list backward_on_cuda(dist::Communicator& group, const Tensor& dy, cons
                                const Optional& weight, const Normalized& saved, bool wants_input) {
   if (x.numel() == 0) {
     const Tensor zeros = at::zeros_like(saved.mean);
-    if (wants_input) all_gather(group, at::stack({zeros, zeros}));
+    if (wants_input) all_gather(group, kGradients, at::stack({zeros, zeros}));
     return {at::empty_like(x), zeros, zeros.clone()};
   }
   const auto [sum_dy, sum_dy_xmu, dw, db] = at::batch_norm_backward_reduce(
       dy, x, saved.mean, saved.invstd, weight, wants_input, weight.has_value(), weight.has_value());
   if (!wants_input) return {Tensor(), dw, db};
-  const Tensor sums = all_gather(group, at::stack({sum_dy, sum_dy_xmu})).sum(0);
+  const Tensor sums = all_gather(group, kGradients, at::stack({sum_dy, sum_dy_xmu})).sum(0);
   return {at::batch_norm_backward_elemt(dy, x, saved.mean, saved.invstd, in_math(weight, x),
                                         sums[0], sums[1], saved.counts),
           dw, db};
@@ -181,7 +183,7 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
     const Tensor x = dense(saved[0], saved[0].suggest_memory_format());
     const Optional weight = saved[1].defined() ? Optional(saved[1]) : std::nullopt;
     variable_list out = (x.is_cpu() ? backward_on_cpu : backward_on_cuda)(
-        *layer->group->communicator, dense(grads[0], x.suggest_memory_format()), x, weight,
+        *layer->group, dense(grads[0], x.suggest_memory_format()), x, weight,
         {Tensor(), saved[2], saved[3], saved[4]}, context->saved_data["wants_input"].toBool());
     return {out[0], weight ? out[1] : Tensor(),
             context->saved_data["has_bias"].toBool() ? out[2] : Tensor(), Tensor()};
@@ -203,7 +205,7 @@ void check(const Tensor& x, std::initializer_list<Optional> per_channel) {
 }
 
 const Definitions kBatchnormFunctions{[] {
-  define("ddp.batch_norm", [](std::shared_ptr<dist::Group> group, const Tensor& x,
+  define("ddp.batch_norm", [](std::shared_ptr<dist::Communicator> group, const Tensor& x,
                               const Optional& weight, const Optional& bias, Optional running_mean,
                               Optional running_var, double momentum, double eps) {
     check(x, {weight, bias, running_mean, running_var});

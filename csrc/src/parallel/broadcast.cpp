@@ -3,16 +3,15 @@
 
 #include "core/binding.h"
 #include "dist/communicator.h"
-#include "dist/group.h"
 
 namespace gallop::parallel {
 namespace {
 
 // Sends tensors of one device as one flat buffer.
-void broadcast_coalesced(dist::Communicator& group, c10::ArrayRef<at::Tensor> tensors,
-                         size_t bytes) {
+void broadcast_coalesced(dist::Communicator& group, std::string_view purpose,
+                         c10::ArrayRef<at::Tensor> tensors, size_t bytes) {
   const auto send = [&](const at::Tensor& t) {
-    group.run(group.update_request(dist::Kind::kBroadcast, {t}));
+    group.run(group.update_request(purpose, GALLOP_BROADCAST, {t}));
   };
   if (tensors.size() == 1) return send(tensors[0]);
   const at::Tensor flat =
@@ -34,13 +33,13 @@ void broadcast_coalesced(dist::Communicator& group, c10::ArrayRef<at::Tensor> te
   if (group.rank() == 0) send(flat);
 }
 
-void broadcast(dist::Communicator& group, const dist::Tensors& tensors) {
+void broadcast(dist::GroupRef group, const std::string& purpose, const dist::Tensors& tensors) {
   constexpr size_t kMostBytes = 16 << 20;
   dist::Tensors batch;
   size_t bytes = 0;
   for (const at::Tensor& t : tensors) {
     if (!batch.empty() && (t.device() != batch[0].device() || bytes + t.nbytes() > kMostBytes)) {
-      broadcast_coalesced(group, batch, bytes);
+      broadcast_coalesced(*group, purpose, batch, bytes);
       batch.clear();
       bytes = 0;
     }
@@ -48,15 +47,10 @@ void broadcast(dist::Communicator& group, const dist::Tensors& tensors) {
     batch.push_back(t.variable_data());
     bytes += t.nbytes();
   }
-  if (!batch.empty()) broadcast_coalesced(group, batch, bytes);
+  if (!batch.empty()) broadcast_coalesced(*group, purpose, batch, bytes);
 }
 
-const Definitions kBroadcastFunctions{[] {
-  define("ddp.broadcast",
-         [](const std::shared_ptr<dist::Group>& group, const dist::Tensors& tensors) {
-           broadcast(*group->communicator, tensors);
-         });
-}};
+const Definitions kBroadcastFunctions{[] { define("ddp.broadcast", broadcast); }};
 
 }  // namespace
 }  // namespace gallop::parallel

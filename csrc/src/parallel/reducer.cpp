@@ -9,15 +9,16 @@
 #include <limits>
 
 #include "core/binding.h"
+#include "parallel/backend.h"
 #include "parallel/synchronizer.h"
 
 namespace gallop::parallel {
 namespace {
 
 // The arithmetic of PyTorch's fp16_compress_hook. The reducer widens the result as it copies it.
-class Compressor : public c10d::CppCommHookInterface<c10::intrusive_ptr<c10d::ProcessGroup>> {
+class Compressor : public c10d::CppCommHookInterface<ProcessGroupPtr> {
  public:
-  Compressor(c10::intrusive_ptr<c10d::ProcessGroup> group, at::ScalarType dtype)
+  Compressor(ProcessGroupPtr group, at::ScalarType dtype)
       : CppCommHookInterface(std::move(group)), dtype_(dtype) {}
 
   c10::intrusive_ptr<c10::ivalue::Future> runHook(c10d::GradBucket& bucket) override {
@@ -64,15 +65,16 @@ class Replica : public Synchronizer {
     auto buckets =
         as_pytorch_ ? pytorch_buckets(parameters, sparse) : own_buckets(parameters, sparse);
     reducer_ = compat::make_reducer(
-        std::move(parameters), std::move(buckets), spec().group->process_group, std::move(sparse),
+        std::move(parameters), std::move(buckets), process_group_, std::move(sparse),
         static_cast<int64_t>(spec().bucket_bytes), /*find_unused_parameters=*/false, views_,
         std::move(names), static_cast<int64_t>(first_bucket_bytes_),
         /*skip_all_reduce_unused_params=*/false, /*use_python_reducer=*/false);
     reducer_->remove_autograd_hooks();  // ready() stands in for them.
-    if (!as_pytorch_ || spec().search == Search::kEachPass) reducer_->fix_buckets();
+    // PyTorch lays its buckets out again in the order of the first pass, unless it searches.
+    if (!as_pytorch_ || spec().search == GALLOP_SEARCH_EACH_PASS) reducer_->fix_buckets();
     if (spec().compression) {
       reducer_->register_comm_hook(
-          std::make_unique<Compressor>(spec().group->process_group, *spec().compression));
+          std::make_unique<Compressor>(process_group_, *spec().compression));
     }
     reductions_ = 0;
   }
@@ -93,7 +95,7 @@ class Replica : public Synchronizer {
   // The layout that DistributedDataParallel starts with.
   std::vector<Indices> pytorch_buckets(const Tensors& parameters,
                                        const std::vector<bool>& sparse) const {
-    const Indices limits = spec().search == Search::kEachPass
+    const Indices limits = spec().search == GALLOP_SEARCH_EACH_PASS
                                ? Indices{first_bucket_bytes_, spec().bucket_bytes}
                                : Indices{std::numeric_limits<int64_t>::max()};
     auto buckets = std::get<0>(c10d::compute_bucket_assignment_by_size(parameters, limits, sparse));
@@ -101,11 +103,18 @@ class Replica : public Synchronizer {
     return buckets;
   }
 
-  void open() override { reducer_->prepare_for_backward({}); }
+  void open() override {
+    backend_->begin_pass();
+    // With no outputs to start from, the reducer does not search the graph.
+    reducer_->prepare_for_backward({});
+  }
 
   void ready(size_t index) override {
     const at::Tensor& parameter = spec().parameters[index];
     at::Tensor& grad = parameter.mutable_grad();
+    // A bucket's layout is fixed, and a rank cannot know what kind of gradient the others have. So
+    // each gradient takes the layout that was agreed, and a missing sparse one becomes an empty
+    // one.
     if (sparse_[index]) {
       if (!grad.defined()) {
         grad = at::empty({0}, parameter.options().layout(at::kSparse));
@@ -128,9 +137,11 @@ class Replica : public Synchronizer {
     for (const size_t i : unused) spec().parameters[i].mutable_grad().reset();
     ++reductions_;
     // For a static graph, PyTorch takes the order from the second pass.
-    if (reductions_ == 1 && spec().search == Search::kFirstPass) reducer_->forget_order();
+    if (reductions_ == 1 && spec().search == GALLOP_SEARCH_FIRST_PASS) reducer_->forget_order();
   }
 
+  const c10::intrusive_ptr<Backend> backend_ = c10::make_intrusive<Backend>(spec().group);
+  const ProcessGroupPtr process_group_ = process_group_of(backend_);
   const size_t first_bucket_bytes_;
   const std::vector<bool> sparse_;
   const bool views_;
@@ -140,17 +151,16 @@ class Replica : public Synchronizer {
   std::unique_ptr<compat::Reducer> reducer_;
 };
 
-using GroupRef = const std::shared_ptr<dist::Group>&;
-
 std::shared_ptr<Synchronizer> replicate(GroupRef group, const std::string& model,
                                         const std::vector<std::string>& names,
                                         const Tensors& parameters, size_t bucket_bytes,
-                                        uint8_t search, std::optional<at::ScalarType> compression,
+                                        gallop_search search,
+                                        std::optional<at::ScalarType> compression,
                                         size_t first_bucket_bytes, const std::vector<bool>& sparse,
                                         bool views, bool as_pytorch) {
   const auto replica = std::make_shared<Replica>(
-      Spec{group, model, names, parameters, bucket_bytes, Search{search}, compression},
-      first_bucket_bytes, sparse, views, as_pytorch);
+      Spec{group, model, names, parameters, bucket_bytes, search, compression}, first_bucket_bytes,
+      sparse, views, as_pytorch);
   // An empty pass attaches the hooks and lays out the buckets.
   replica->begin();
   replica->accumulate();
@@ -162,11 +172,13 @@ const Definitions kReducerFunctions{[] {
 
   // The other steps of DistributedDataParallel, for a job that has Python ranks.
   define("ddp.pytorch_verify", [](GroupRef group, const Tensors& parameters) {
-    c10d::verify_params_across_processes(group->process_group, parameters, std::nullopt);
+    c10d::verify_params_across_processes(process_group_of(c10::make_intrusive<Backend>(group)),
+                                         parameters, std::nullopt);
   });
   define("ddp.pytorch_broadcast", [](GroupRef group, Tensors tensors) {
     for (at::Tensor& t : tensors) t = t.variable_data();
-    c10d::broadcast_coalesced(group->process_group, tensors, 250 << 20);
+    c10d::broadcast_coalesced(process_group_of(c10::make_intrusive<Backend>(group)), tensors,
+                              250 << 20);
   });
   define("ddp.pytorch_rebuild", [](const std::shared_ptr<Synchronizer>& replica) {
     dynamic_cast<Replica&>(*replica).rebuild_buckets();

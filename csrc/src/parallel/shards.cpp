@@ -20,8 +20,6 @@
 namespace gallop::parallel {
 namespace {
 
-using dist::Kind;
-
 // The owner of a bucket of which every rank has an equal chunk.
 constexpr int kEveryone = -1;
 
@@ -80,6 +78,11 @@ class Shards : public Synchronizer {
   int ranks() const { return communicator().size(); }
   const at::Tensor& parameter(size_t index) const { return spec().parameters[index]; }
 
+  size_t index_of(const Bucket& bucket) const { return &bucket - buckets_.data(); }
+  std::string name_of(const Bucket& bucket) const {
+    return "bucket " + std::to_string(index_of(bucket) + 1);
+  }
+
   void lay_out(bool elementwise) {
     // Whole parameters go, largest first, to the rank that has least so far. The layout depends on
     // the model alone, so every rank computes the same one.
@@ -131,7 +134,7 @@ class Shards : public Synchronizer {
     for (const size_t i : bucket.parameters) {
       Placement& m = placements_[i];
       const at::Tensor& p = parameter(i);
-      m.bucket = &bucket - buckets_.data();
+      m.bucket = index_of(bucket);
       m.begin = std::clamp<int64_t>(bucket.begin - m.offset, 0, p.numel());
       m.end = std::clamp<int64_t>(bucket.end - m.offset, 0, p.numel());
       if (split ? m.begin == m.end : bucket.owner != rank()) continue;
@@ -183,7 +186,8 @@ class Shards : public Synchronizer {
     if (!bucket.flat.defined()) allocate_flat(bucket);
     at::Tensor place = place_of(index, bucket.flat);
     // Taking the gradient from its parameter frees it as soon as it is copied.
-    if (const at::Tensor grad = std::move(parameter(index).mutable_grad()); !grad.defined()) {
+    if (const at::Tensor grad = std::exchange(parameter(index).mutable_grad(), {});
+        !grad.defined()) {
       place.zero_();
     } else {
       // The same multiplication as c10d::Reducer's.
@@ -213,15 +217,17 @@ class Shards : public Synchronizer {
       flat = flat.to(*spec().compression);
     }
     dist::Communicator& group = communicator();
+    const std::string purpose = "gradients of " + name_of(bucket);
     if (bucket.owner == kEveryone) {
       bucket.chunk = at::empty({bucket.end - bucket.begin}, flat.options());
-      in_flight_ = group.start(group.update_request(Kind::kReduceScatter, {bucket.chunk, flat}),
-                               /*eager=*/true);
+      in_flight_ =
+          group.start(group.update_request(purpose, GALLOP_REDUCE_SCATTER, {bucket.chunk, flat}),
+                      /*eager=*/true);
     } else {
       if (bucket.owner == rank()) bucket.chunk = flat;
-      in_flight_ =
-          group.start(group.update_request(Kind::kReduce, {flat}, dist::Op::kSum, bucket.owner),
-                      /*eager=*/true);
+      in_flight_ = group.start(
+          group.update_request(purpose, GALLOP_REDUCE, {flat}, GALLOP_SUM, bucket.owner),
+          /*eager=*/true);
     }
     bucket.reduced = true;
   }
@@ -262,9 +268,11 @@ class Shards : public Synchronizer {
       if (m.shard.defined()) place_of_shard(m, own).copy_(m.shard);
     }
     dist::Communicator& group = communicator();
-    group.run(bucket.owner == kEveryone
-                  ? group.update_request(Kind::kAllGatherInto, {flat, own})
-                  : group.update_request(Kind::kBroadcast, {flat}, dist::Op::kSum, bucket.owner));
+    const std::string purpose = "parameters of " + name_of(bucket);
+    group.run(
+        bucket.owner == kEveryone
+            ? group.update_request(purpose, GALLOP_ALL_GATHER_INTO, {flat, own})
+            : group.update_request(purpose, GALLOP_BROADCAST, {flat}, GALLOP_SUM, bucket.owner));
     for (const size_t i : bucket.parameters) {
       const Placement& m = placements_[i];
       if (m.end - m.begin < parameter(i).numel()) parameter(i).copy_(place_of(i, flat));
@@ -279,13 +287,11 @@ class Shards : public Synchronizer {
 };
 
 // Writes the synchronizer, and then what Shards::describe does.
-void shard(const std::shared_ptr<dist::Group>& group, const std::string& model,
-           const std::vector<std::string>& names, const Tensors& parameters, size_t bucket_bytes,
-           uint8_t search, std::optional<at::ScalarType> compression, bool elementwise,
-           core::Writer& out) {
+void shard(GroupRef group, const std::string& model, const std::vector<std::string>& names,
+           const Tensors& parameters, size_t bucket_bytes, gallop_search search,
+           std::optional<at::ScalarType> compression, bool elementwise, core::Writer& out) {
   const auto shards = std::make_shared<Shards>(
-      Spec{group, model, names, parameters, bucket_bytes, Search{search}, compression},
-      elementwise);
+      Spec{group, model, names, parameters, bucket_bytes, search, compression}, elementwise);
   // An empty pass attaches the hooks.
   shards->begin();
   shards->accumulate();

@@ -107,9 +107,9 @@ void Synchronizer::reselect() {
 
 void Synchronizer::overlap(const Graph& graph) {
   // A static graph is reduced after the pass, until it is known how often each accumulator runs.
-  if (spec_.search == Search::kFirstPass && !(learnt_ && searched_)) return;
+  if (spec_.search == GALLOP_SEARCH_FIRST_PASS && !(learnt_ && searched_)) return;
   start();
-  if (spec_.search == Search::kNever) return;
+  if (spec_.search == GALLOP_SEARCH_NEVER) return;
   for (const size_t i : active_) {
     if (learnt_ ? slots_[i].expected == 0 : !graph.contains(slots_[i].accumulator.get())) {
       absent_.push_back(i);
@@ -144,7 +144,7 @@ void Synchronizer::on_gradient(size_t index) {
 
 void Synchronizer::mark(size_t index) {
   slots_[index].marked = true;
-  if (spec_.search == Search::kEachPass) {
+  if (spec_.search == GALLOP_SEARCH_EACH_PASS) {
     used_[std::ranges::lower_bound(active_, index) - active_.begin()] =
         spec_.parameters[index].grad().defined();
   }
@@ -153,7 +153,7 @@ void Synchronizer::mark(size_t index) {
 
 void Synchronizer::accumulate() {
   in_pass_ = false;
-  if (spec_.search != Search::kFirstPass || learnt_ || !ran()) return;
+  if (spec_.search != GALLOP_SEARCH_FIRST_PASS || learnt_ || !ran()) return;
   for (const size_t i : active_) slots_[i].expected = slots_[i].runs;
   learnt_ = true;
 }
@@ -162,10 +162,11 @@ void Synchronizer::synchronize(bool has_loss) {
   accumulate();
   check_complete(has_loss);
   if (!open_) start();
-  if (spec_.search == Search::kFirstPass && !searched_) {
+  if (spec_.search == GALLOP_SEARCH_FIRST_PASS && !searched_) {
     for (size_t n = 0; n < active_.size(); ++n) used_[n] = slots_[active_[n]].touched;
     find_unused();
   }
+  // The rest go last to first, so that each bucket fills, and leaves, before the next is begun.
   if (!std::ranges::all_of(active_, [&](size_t i) { return slots_[i].marked; })) {
     inside_backward([&] {
       for (auto i = active_.rbegin(); i != active_.rend(); ++i) {
@@ -173,7 +174,7 @@ void Synchronizer::synchronize(bool has_loss) {
       }
     });
   }
-  if (spec_.search == Search::kEachPass) find_unused();
+  if (spec_.search == GALLOP_SEARCH_EACH_PASS) find_unused();
   open_ = false;
   close(unused_);
   for (Slot& slot : slots_) slot.touched = false;
@@ -181,20 +182,20 @@ void Synchronizer::synchronize(bool has_loss) {
 
 // Without a search, a missing gradient would be averaged as zeros in silence.
 void Synchronizer::check_complete(bool has_loss) const {
-  if (spec_.search == Search::kEachPass) return;
+  if (spec_.search == GALLOP_SEARCH_EACH_PASS) return;
   Indices missed;
   for (const size_t i : active_) {
     if (slots_[i].expected > 0 && slots_[i].runs == 0 && !pending(i)) missed.push_back(i);
   }
   if (!missed.empty() && (ran() || pending())) {
-    TORCH_CHECK(spec_.search == Search::kNever, "StaticGraph is set, but ", list(missed),
+    TORCH_CHECK(spec_.search == GALLOP_SEARCH_NEVER, "StaticGraph is set, but ", list(missed),
                 " got no gradient, unlike in the first pass; set FindUnused instead");
     TORCH_CHECK(false, list(missed),
                 " got no gradient; freeze what the loss does not use, or set FindUnused");
   }
   TORCH_CHECK(!has_loss || ran() || pending(), "the loss does not depend on ", spec_.model,
               ", and no other model is prepared; prepare the one that is being trained");
-  if (spec_.search == Search::kNever) return;
+  if (spec_.search == GALLOP_SEARCH_NEVER) return;
   Indices surprising;
   std::ranges::copy_if(unused_, std::back_inserter(surprising),
                        [&](size_t i) { return pending(i); });
@@ -206,7 +207,8 @@ void Synchronizer::check_complete(bool has_loss) const {
 // momentum would move it.
 void Synchronizer::find_unused() {
   const at::Tensor users = at::tensor(used_, at::kInt);
-  communicator().run(communicator().request(dist::Kind::kAllReduce, {users}));
+  communicator().run(
+      communicator().request("finding unused parameters", GALLOP_ALL_REDUCE, {users}));
   unused_.clear();
   for (size_t n = 0; n < active_.size(); ++n) {
     if (users.const_data_ptr<int32_t>()[n] == 0) unused_.push_back(active_[n]);

@@ -11,30 +11,23 @@
 
 #include "compat/graph.h"
 #include "dist/communicator.h"
-#include "dist/group.h"
 #include "gallop.h"
 
 namespace gallop::parallel {
 
+using dist::GroupRef;
 using dist::Tensors;
 using Indices = std::vector<size_t>;
 using Graph = std::unordered_set<const torch::autograd::Node*>;
 
-// When ranks find out which parameters have no gradient anywhere.
-enum class Search : uint8_t {
-  kNever = GALLOP_SEARCH_NEVER,           // Every trainable parameter must get one.
-  kEachPass = GALLOP_SEARCH_EACH_PASS,    // FindUnused.
-  kFirstPass = GALLOP_SEARCH_FIRST_PASS,  // StaticGraph: later passes must be like the first.
-};
-
 // Some parameters of one model, and how to reduce their gradients.
 struct Spec {
-  std::shared_ptr<dist::Group> group;
+  std::shared_ptr<dist::Communicator> group;
   std::string model;  // For errors.
   std::vector<std::string> names;
   Tensors parameters;
   size_t bucket_bytes;
-  Search search;
+  gallop_search search;
   std::optional<at::ScalarType> compression;
 };
 
@@ -62,7 +55,7 @@ class Synchronizer : public std::enable_shared_from_this<Synchronizer> {
 
   // Starts a pass, and takes note of parameters that were frozen or thawed since the last.
   void begin();
-  // Reduces during the pass. With Search::kEachPass, `graph` must hold the nodes that will run.
+  // Reduces during the pass. With FindUnused, `graph` must hold the nodes that will run.
   void overlap(const Graph& graph);
   // Ends a pass that only accumulates.
   void accumulate();
@@ -81,7 +74,7 @@ class Synchronizer : public std::enable_shared_from_this<Synchronizer> {
   virtual void ready(size_t index) = 0;
   virtual void close(const Indices& unused) = 0;
 
-  dist::Communicator& communicator() const { return *spec_.group->communicator; }
+  dist::Communicator& communicator() const { return *spec_.group; }
 
  private:
   class Hook;
@@ -91,8 +84,8 @@ class Synchronizer : public std::enable_shared_from_this<Synchronizer> {
     bool active = false;          // It takes part in reductions.
     bool touched = false;         // Its accumulator has run since the last reduction,
     int runs = 0;                 // and this often in this pass.
-    int expected = 1;     // How often it should. Only Search::kFirstPass learns another count.
-    bool marked = false;  // ready() has been called.
+    int expected = 1;             // How often it should. Only StaticGraph learns another count.
+    bool marked = false;          // ready() has been called.
   };
 
   bool pending(size_t index) const;
@@ -118,7 +111,7 @@ class Synchronizer : public std::enable_shared_from_this<Synchronizer> {
   Indices absent_;             // To mark as soon as the pass runs.
   std::vector<int32_t> used_;  // By position in active_: this rank has a gradient.
   Indices unused_;
-  bool learnt_ = false;    // With Search::kFirstPass: `expected` is known,
+  bool learnt_ = false;    // With StaticGraph: `expected` is known,
   bool searched_ = false;  // and so is unused_.
 };
 
