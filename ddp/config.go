@@ -55,7 +55,7 @@ const (
 )
 
 // wireDTypes has nil for "as they are".
-var wireDTypes = map[Compression]any{NoCompression: nil, CompressFloat16: torch.Float16, CompressBFloat16: torch.BFloat16}
+var wireDTypes = map[Compression]*torch.DType{NoCompression: nil, CompressFloat16: new(torch.Float16), CompressBFloat16: new(torch.BFloat16)}
 
 func (c Config) check() error {
 	if c.BucketBytes < 0 {

@@ -50,5 +50,6 @@ func Configure(config Config) (restore func(), err error) {
 	if err != nil {
 		return nil, err
 	}
-	return func() { exchangeSwitches.Call([]any(before.List(0))) }, nil
+	was := before.List(0)
+	return func() { exchangeSwitches.Call([]bool{was.Bool(0), was.Bool(1), was.Bool(2), was.Bool(3)}) }, nil
 }
