@@ -28,6 +28,7 @@ func TestABadRuntimeIsOneLineThatNamesTheRemedy(t *testing.T) {
 		"truncated":   {func(shim []byte) []byte { return shim[:len(shim)/4] }, "truncated"},
 		"mismatched":  {replace(csrc.Hash(), "0123456789abcdef"), "sources 0123456789abcdef, not " + csrc.Hash()},
 		"not_a_shim":  {replace("gallop_get_api", "gallop_got_api"), "not this version of Gallop's shim"},
+		"named_twice": {replace("tensor.dims", "tensor.size"), `defines the function "tensor.size" twice`},
 		"no_libtorch": {replace("libtorch_cpu.so", "libtorch_xxx.so"), "libtorch_xxx.so: cannot open"},
 	} {
 		t.Run(name, func(t *testing.T) {
