@@ -138,25 +138,38 @@ need_reference() {
   need_runtime --python "$GALLOP_TEST_PYTHON" "$@"
 }
 
+# need_conda_reference sets libtorch to a conda environment with the CPU build of PyTorch, which pip
+# cannot always get, and GALLOP_TEST_PYTHON to its Python.
+need_conda_reference() {
+  local name=reference
+  [[ -n $conda ]] || name=reference-conda
+  provide $name conda_reference "pytorch=$torch_version=cpu*" "${reference_packages[@]}"
+  libtorch=$dev/$name
+  export GALLOP_TEST_PYTHON=$libtorch/bin/python
+}
+
+# need_cmake makes the command cmake run a CMake that finds Ninja.
+need_cmake() {
+  provide cmake conda_env 'cmake>=3.18,<5' ninja
+  cmake() { PATH=$dev/cmake/bin:$PATH command cmake "$@"; }
+}
+
 # need_simulator sets GALLOP_RUNTIME to a runtime with simulated GPUs, around the one that it named or
 # a new one, and GALLOP_TEST_PYTHON to the PyTorch of that.
 need_simulator() {
-  # It needs a libtorch without CUDA, which pip cannot always get.
-  local name=reference shim=${GALLOP_RUNTIME:-} build=$root/build/gpu/simulator
-  [[ -n $conda ]] || name=reference-conda
-  provide $name conda_reference "pytorch=$torch_version=cpu*" "${reference_packages[@]}"
-  export GALLOP_TEST_PYTHON=$dev/$name/bin/python
+  local shim=${GALLOP_RUNTIME:-} build=$root/build/gpu/simulator
+  need_conda_reference # it needs a libtorch without CUDA
   need_tool
   if [[ -z $shim || $shim == "$build" ]]; then
     local home=${dev%/dev}
     if has_gpu; then home=$dev/simulator.home; fi # leaves the runtime for the real GPUs as it is
     shim=$(GALLOP_HOME=$home "$gallop" setup --python "$GALLOP_TEST_PYTHON")
   fi
-  provide cmake conda_env 'cmake>=3.18,<5' ninja
+  need_cmake
   say "Building the simulator"
-  PATH=$dev/cmake/bin:$PATH cmake --log-level=WARNING -G Ninja -S "$root/internal/testing/gpu/simulator" -B "$build" \
-    -DSHIM="$(realpath "$shim")" -DLIBTORCH="$dev/$name" >&2
-  "$dev/cmake/bin/cmake" --build "$build" >&2
+  cmake --log-level=WARNING -G Ninja -S "$root/internal/testing/gpu/simulator" -B "$build" \
+    -DSHIM="$(realpath "$shim")" -DLIBTORCH="$libtorch" >&2
+  cmake --build "$build" >&2
   export GALLOP_RUNTIME=$build
 }
 
