@@ -34,8 +34,8 @@ type engine struct {
 	closed bool
 	models []*prepared
 
-	// Each synchronizer (csrc/src/parallel/synchronizer.h) follows parameters of the model at its index in owners. A
-	// group of one has none.
+	// Each synchronizer (csrc/src/parallel/synchronizer.h) follows parameters of the model at its index
+	// in owners. A group of one has none.
 	synchronizers []*native.Object
 	owners        []*prepared
 
@@ -141,8 +141,8 @@ func (e *engine) broadcastBuffers(reduced native.Values) {
 	}
 }
 
-// synchronizer calls a constructor that takes a Spec (csrc/src/parallel/synchronizer.h) and then more, and adopts the
-// synchronizer that is its first result. It returns the other results too.
+// synchronizer calls a constructor that takes the fields of a parallel::Spec and then more, and adopts
+// the synchronizer that is its first result. It returns the other results too.
 func (e *engine) synchronizer(constructor *native.Func, model *prepared, params []torch.NamedTensor, more ...any) (*native.Object, native.Values) {
 	names := make([]string, len(params))
 	for i, p := range params {
