@@ -24,7 +24,7 @@ var layers = [][]string{
 	{"nccl", "rng"},
 	{"torch/nn", "torch/optim", "torch/dist", "torch/cuda", "torch/weights", "internal/comm"},
 	// Through these, the layers above share what they do not export. They need tensors.
-	{"internal/hook", "internal/attempt"},
+	{"internal/hook", "internal/attempt", "internal/finite", "internal/part"},
 	{"torch"},
 	{"internal"},
 	{"csrc"},

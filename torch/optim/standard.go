@@ -1,6 +1,7 @@
 package optim
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -16,6 +17,12 @@ type Standard struct {
 	groups  []*Group
 	records map[string]*record // by parameter name
 	visit   int                // counts steps, to find a name that comes twice in one
+
+	given [][]torch.NamedTensor // each group's parameters, as AddGroup got them
+	// roster has every parameter that was added, so that AddGroup need not look at the older ones. The
+	// program may have changed their groups since, so after an AddGroup the next step looks again.
+	roster    roster
+	unchecked bool
 }
 
 // slots is one parameter's state. Each tensor is shaped like the parameter, except that under
@@ -80,8 +87,18 @@ func (o *Standard) AddGroup(params []torch.NamedTensor, lr float64, options ...O
 	g := o.configure(options)
 	g.Params, g.LR = slices.Clone(params), lr
 	o.must(g.check())
-	o.must(checkParameters(append(Parameters(o), params...)))
+	if o.roster.add(params) != nil { // perhaps against a parameter that has left its group
+		o.must(o.checkParameters(params))
+	}
+	o.unchecked = len(o.groups) > 0
 	o.groups = append(o.groups, &g)
+	o.given = append(o.given, slices.Clone(params))
+}
+
+// checkParameters makes the roster anew from the groups as they are now, and more.
+func (o *Standard) checkParameters(more []torch.NamedTensor) error {
+	o.roster = roster{}
+	return errors.Join(o.roster.add(Parameters(o)), o.roster.add(more))
 }
 
 // Groups returns the live groups, in the order they were added.
@@ -100,8 +117,17 @@ func (o *Standard) must(err error) {
 
 var identity = native.NewFunc("optim.identity")
 
-func checkParameters(params []torch.NamedTensor) error {
-	names, tensors := map[string]bool{}, map[int]string{}
+// roster finds parameters that share a name or a tensor.
+type roster struct {
+	names   map[string]bool
+	tensors map[int]string
+}
+
+func (r *roster) add(params []torch.NamedTensor) error {
+	if r.names == nil {
+		r.names = map[string]bool{}
+		r.tensors = map[int]string{}
+	}
 	for i, p := range params {
 		switch {
 		case p.Name == "":
@@ -112,13 +138,14 @@ func checkParameters(params []torch.NamedTensor) error {
 			return fmt.Errorf("parameter %q was computed from another tensor, so it gets no gradient: Detach it, then SetRequiresGrad", p.Name)
 		}
 		id := identity.Call(p.Tensor).Int(0)
-		if other, ok := tensors[id]; ok {
+		if other, ok := r.tensors[id]; ok {
 			return fmt.Errorf("parameters %q and %q are one tensor, which would be updated twice: list it once", other, p.Name)
 		}
-		if names[p.Name] {
+		if r.names[p.Name] {
 			return errSameName(p.Name)
 		}
-		names[p.Name], tensors[id] = true, p.Name
+		r.names[p.Name] = true
+		r.tensors[id] = p.Name
 	}
 	return nil
 }

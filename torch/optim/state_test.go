@@ -88,3 +88,17 @@ func TestLoadingAnEarlierStateForgetsLaterSteps(t *testing.T) {
 	require.NoError(t, opt.LoadState(fresh))
 	assert.Empty(t, stateOf(t, opt).Tensors)
 }
+
+func TestSetBaseLRsKeepsWhatAPlateauHasDone(t *testing.T) {
+	opt := optim.NewSGD([]torch.NamedTensor{{Name: "w", Tensor: torch.Ones(nil)}}, 1)
+	scheduler := optim.NewScheduler(opt, optim.WarmUp(2, optim.Plateau{Factor: 0.5}))
+	for range 4 {
+		scheduler.Step()
+		scheduler.Observe(1)
+	}
+	require.Equal(t, 0.25, opt.Groups()[0].LR)
+	scheduler.SetBaseLRs(3)
+	require.Equal(t, []float64{3}, scheduler.BaseLRs())
+	require.Equal(t, 0.75, opt.Groups()[0].LR)
+	require.ErrorContains(t, torch.Try(func() { scheduler.SetBaseLRs(1, 2) }), "each of 1 groups")
+}

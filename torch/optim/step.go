@@ -56,6 +56,12 @@ func (o *Standard) StepUnless(skip *torch.Tensor) {
 // checkStep finds what would stop a step before anything has changed, and gives each parameter a
 // record. Groups are open to change, so the constructor's checks are not enough.
 func (o *Standard) checkStep(kinds []int) error {
+	if o.unchecked {
+		if err := o.checkParameters(nil); err != nil {
+			return err
+		}
+		o.unchecked = false
+	}
 	o.visit++ // a record that is met twice under one number belongs to two parameters of one name
 	for _, g := range o.groups {
 		if err := g.check(); err != nil {

@@ -1,0 +1,66 @@
+// Package part is how the Accelerator tells package checkpoint more about a part of a run than its
+// state does.
+package part
+
+import (
+	"fmt"
+
+	"github.com/gallop-ml/gallop/torch"
+)
+
+// Managed is a part as an Accelerator's strategy would have it saved and loaded.
+type Managed struct {
+	Wrapper
+	Origin *Origin // nil leaves it to the store
+	Save   func() (torch.State, error)
+	Load   func(torch.State) error
+	// Regrouped, if set, is called on every rank after a load has given an optimizer more groups.
+	Regrouped func() error
+
+	// Stage means that each rank has a different piece of the whole, so that it is saved for each
+	// rank, and fits no other number of them.
+	Stage bool
+	// MayBeShared lets a stage load what rank 0 saved for all.
+	MayBeShared bool
+}
+
+// State calls Save.
+func (m *Managed) State() (torch.State, error) { return m.Save() }
+
+// LoadState calls Load.
+func (m *Managed) LoadState(state torch.State) error { return m.Load(state) }
+
+// PerRank reports whether each rank's state is saved.
+func (m *Managed) PerRank() bool { return m.Stage }
+
+// OtherRanks is the error for stages that another number of ranks saved.
+func OtherRanks(location string, saved, present int) error {
+	return fmt.Errorf("%s was saved with a world size of %d, and this job's is %d: under a model-parallel strategy each rank has its own "+
+		"piece of the model, so resume on as many ranks as saved it", location, saved, present)
+}
+
+// Wrapper is embedded in a part that stands for another.
+type Wrapper struct{ Subject any }
+
+func (w Wrapper) subject() any { return w.Subject }
+
+// SubjectOf returns the model, state dict or other value inside any wrappers.
+func SubjectOf(p any) any {
+	if w, ok := p.(interface{ subject() any }); ok {
+		return SubjectOf(w.subject())
+	}
+	return p
+}
+
+// Settings are those of an optimizer's group, under their names in JSON. Each is a number or a bool.
+type Settings map[string]any
+
+// Package optim fills these in. Both return an item for each of an optimizer's groups, and nil for
+// anything that is no optimizer.
+var (
+	// SettingsOf returns every setting, zero or not.
+	SettingsOf func(optimizer any) []Settings
+	// GivenParameters returns the parameters as the constructor and AddGroup got them: a strategy may
+	// since have put shards in their place. It knows only optimizers that are built on optim.Standard.
+	GivenParameters func(optimizer any) [][]torch.NamedTensor
+)
