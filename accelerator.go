@@ -46,9 +46,10 @@ type Accelerator struct {
 	updates int
 	yielded time.Time
 
-	metrics metrics
-	stop    stopRequest
-	closers []func() error // run last to first
+	watchlist watchlist
+	metrics   metrics
+	stop      stopRequest
+	closers   []func() error // run last to first
 }
 
 // New joins the job that the environment describes, and seeds the default random generators. The
@@ -101,7 +102,7 @@ func (a *Accelerator) start(ctx context.Context, config Config) error {
 	if err := a.strategy.Start(ctx, a.group); err != nil {
 		return fmt.Errorf("starting the strategy: %w", err)
 	}
-	a.closers = append(a.closers, a.strategy.Close, a.metrics.close, a.stop.close)
+	a.closers = append(a.closers, a.strategy.Close, a.metrics.close, a.stop.close, a.checkFinite)
 
 	if a.can.gradientsAreSharded() && config.Scaler.ReduceOverflow == nil {
 		config.Scaler.ReduceOverflow = func(ctx context.Context, flag *torch.Tensor) error {

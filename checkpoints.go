@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/gallop-ml/gallop/checkpoint"
+	"github.com/gallop-ml/gallop/internal/part"
 	"github.com/gallop-ml/gallop/rng"
 	"github.com/gallop-ml/gallop/torch/dist"
 	"github.com/gallop-ml/gallop/torch/optim"
@@ -31,6 +32,10 @@ type Checkpoints struct {
 	state    checkpoint.State
 	options  []checkpoint.Option
 	store    CheckpointStore // opened by the first call
+
+	allowsNonFinite bool
+	resumes         bool
+	warned          []any // of these, that they are not saved
 }
 
 // Checkpoints returns the checkpoints of state in a folder or, if the program imports package remote,
@@ -39,6 +44,15 @@ type Checkpoints struct {
 func (a *Accelerator) Checkpoints(location string, state checkpoint.State, options ...checkpoint.Option) *Checkpoints {
 	a.stop.listen(a)
 	options = append([]checkpoint.Option{checkpoint.Logger(a.logger)}, options...)
+	for _, part := range state {
+		if _, stateful := part.(checkpoint.Stateful); stateful && !a.isPrepared(part) {
+			continue
+		}
+		if w := a.watch(part); w != nil {
+			w.saved = true
+			w.observe()
+		}
+	}
 	return &Checkpoints{a: a, location: location, state: maps.Clone(state), options: options}
 }
 
@@ -56,26 +70,12 @@ func (c *Checkpoints) open(ctx context.Context) error {
 	if err == nil {
 		c.store = store
 		c.a.closers = append(c.a.closers, store.Close)
-		c.warnOfUnsavedSchedulers()
+		c.warnOfUnsaved()
+		config, _ := checkpoint.NewConfig(c.options...) // a store reports what is wrong with it
+		c.allowsNonFinite = config.AllowNonFinite
+		c.a.watchlist.tolerant = c.a.watchlist.tolerant || config.AllowNonFinite
 	}
 	return err
-}
-
-// A scheduler is easy to forget, since the program never steps it.
-func (c *Checkpoints) warnOfUnsavedSchedulers() {
-	nameOf := func(part any) string {
-		for name, other := range c.state {
-			if other == part {
-				return name
-			}
-		}
-		return ""
-	}
-	for _, scheduler := range c.a.schedulers {
-		if name := nameOf(scheduler.Optimizer()); name != "" && nameOf(scheduler) == "" && c.a.IsMain() {
-			c.a.logger.Warn("an optimizer is saved without its scheduler, so a resumed run will start the schedule again", "optimizer", name)
-		}
-	}
 }
 
 // parts opens the store, and returns everything that goes into a checkpoint.
@@ -91,10 +91,11 @@ func (c *Checkpoints) parts(ctx context.Context) (checkpoint.State, error) {
 		}
 		parts[name] = a.stateOf(ctx, part)
 	}
+	c.warnOfUnsaved()
 	return parts, c.open(ctx)
 }
 
-// Resume loads the newest whole checkpoint, as [checkpoint.Store.Resume] does, and describes it. If
+// Resume loads the newest sound checkpoint, as [checkpoint.Store.Resume] does, and describes it. If
 // there is none yet, it returns nil and no error. The run may have another number of ranks, or
 // another strategy, than the one that saved.
 func (c *Checkpoints) Resume(ctx context.Context) (*checkpoint.Info, error) {
@@ -117,10 +118,11 @@ func (c *Checkpoints) load(ctx context.Context, read func(checkpoint.State) (*ch
 	for name, part := range c.state {
 		_, isOptimizer := part.(optim.Optimizer)
 		_, isStateful := part.(checkpoint.Stateful)
-		if a.can.PrepareBeforeLoad && (isOptimizer || !isStateful) && !a.isPrepared(part) {
+		if a.can.PrepareBeforeLoad && (isOptimizer || !isStateful && isModel(part)) && !a.isPrepared(part) {
 			return nil, fmt.Errorf("the strategy %T needs %q to be prepared before a checkpoint is loaded", a.strategy, name)
 		}
 	}
+	c.resumes = true
 	parts, err := c.parts(ctx)
 	if err != nil {
 		return nil, err
@@ -128,6 +130,12 @@ func (c *Checkpoints) load(ctx context.Context, read func(checkpoint.State) (*ch
 	info, err := read(parts)
 	if info == nil || err != nil {
 		return nil, err
+	}
+	// Gallop's store has refused this before it loaded anything, but a strategy's own may not have.
+	for _, p := range parts {
+		if m, ok := p.(*part.Managed); ok && m.Stage && info.WorldSize > 0 && info.WorldSize != a.WorldSize() {
+			return nil, part.OtherRanks(info.Location, info.WorldSize, a.WorldSize())
+		}
 	}
 	if a.Rank() >= info.WorldSize && !a.sameRandomness {
 		rng.Seed(rng.Derive(a.seed, a.Rank(), info.Step))
@@ -171,7 +179,8 @@ func (c *Checkpoints) Tick(ctx context.Context) error {
 	return nil
 }
 
-// Save writes a checkpoint now. It is an error between a Backward and its Update.
+// Save writes a checkpoint now. It is an error between a Backward and its Update, and
+// [checkpoint.ErrNonFinite] if training has left a NaN or an infinity in the state.
 func (c *Checkpoints) Save(ctx context.Context) error { return c.SaveScored(ctx, math.NaN()) }
 
 // SaveScored is [Checkpoints.Save] with a metric, such as a validation loss, for [checkpoint.KeepBest].
@@ -180,7 +189,23 @@ func (c *Checkpoints) SaveScored(ctx context.Context, score float64) error {
 	if err != nil {
 		return err
 	}
-	return c.store.Save(ctx, c.a.updates, parts, score)
+	if err = c.checkForeignStore(ctx); err == nil {
+		err = c.store.Save(ctx, c.a.updates, parts, score)
+	}
+	c.a.watchlist.tolerant = c.a.watchlist.tolerant || errors.Is(err, checkpoint.ErrNonFinite)
+	return err
+}
+
+// checkForeignStore keeps a poisoned state from a strategy's own store, which may not look.
+func (c *Checkpoints) checkForeignStore(ctx context.Context) error {
+	if _, ours := c.store.(*checkpoint.Store); ours || c.allowsNonFinite {
+		return nil
+	}
+	var err error
+	if found := c.a.findNonFinite().Poisoned; found != "" {
+		err = fmt.Errorf("saving a checkpoint of step %d: %w: %s", c.a.updates, checkpoint.ErrNonFinite, found)
+	}
+	return c.a.comm().Agree(ctx, nil, err, checkpoint.ErrNonFinite)
 }
 
 // Wait returns when a save made [checkpoint.InBackground] is on disk. [Accelerator.Close] waits too.

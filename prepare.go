@@ -66,6 +66,7 @@ func (a *Accelerator) PrepareModel(ctx context.Context, model any) error {
 			return err
 		}
 		a.models = append(a.models, model)
+		a.notePrepared(model)
 		if !a.streamChosen && !a.sameRandomness && a.Rank() != 0 {
 			rng.Seed(rng.Derive(a.seed, a.Rank(), 0))
 		}
@@ -130,6 +131,7 @@ func (a *Accelerator) prepareOptimizer(ctx context.Context, opt optim.Optimizer)
 		return err
 	}
 	a.optimizers = append(a.optimizers, opt)
+	a.notePrepared(opt)
 	return nil
 }
 

@@ -1,12 +1,14 @@
 package gallop
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 
 	"github.com/gallop-ml/gallop/checkpoint"
 	"github.com/gallop-ml/gallop/internal/attempt"
+	"github.com/gallop-ml/gallop/internal/part"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/optim"
 )
@@ -58,38 +60,40 @@ func (a *Accelerator) copyFromMain(ctx context.Context, part checkpoint.Stateful
 }
 
 // stateOf returns a part as the strategy would have it saved and loaded during one call.
-func (a *Accelerator) stateOf(ctx context.Context, part any) checkpoint.Stateful {
-	var s checkpoint.Stateful
-	switch part := part.(type) {
+func (a *Accelerator) stateOf(ctx context.Context, subject any) checkpoint.Stateful {
+	m := &part.Managed{Wrapper: part.Wrapper{Subject: subject}, Stage: a.can.ModelParallel}
+	switch s := subject.(type) {
 	case optim.Optimizer:
-		s = part
-		if extractor := a.can.extractor; extractor != nil && a.isPrepared(part) {
-			s = stateFuncs{
-				func() (torch.State, error) { return extractor.ExtractState(ctx, part) },
-				func(state torch.State) error { return extractor.ReplaceState(ctx, part, state) },
-			}
+		m.Save, m.Load = s.State, s.LoadState
+		if !a.isPrepared(s) {
+			break
+		}
+		m.Regrouped = func() error { return a.Prepare(ctx, s) }
+		if extractor := a.can.extractor; extractor != nil {
+			m.Save = func() (torch.State, error) { return extractor.ExtractState(ctx, s) }
+			m.Load = func(state torch.State) error { return extractor.ReplaceState(ctx, s, state) }
 		}
 	case checkpoint.Stateful:
-		return part
+		// A stage's scheduler has that stage's learning rates.
+		_, m.MayBeShared = s.(*optim.Scheduler)
+		marked, ok := s.(interface{ PerRank() bool })
+		if isStage := m.Stage && (m.MayBeShared || ok && marked.PerRank()); !isStage {
+			return s
+		}
+		m.Save, m.Load = s.State, s.LoadState
+		return m
 	default:
-		model := checkpoint.Model(part)
-		s = stateFuncs{model.State, func(state torch.State) (err error) {
-			if changeErr := a.ChangeModel(ctx, part, func() { err = model.LoadState(state) }); changeErr != nil {
-				return changeErr
+		model := checkpoint.Model(subject)
+		m.Save, m.Load = model.State, model.LoadState
+		if isModel(subject) {
+			m.Load = func(state torch.State) (err error) {
+				changeErr := a.ChangeModel(ctx, subject, func() { err = model.LoadState(state) })
+				return cmp.Or(changeErr, err)
 			}
-			return err
-		}}
+		}
 	}
-	if a.can.ModelParallel {
-		return checkpoint.PerRank(s)
+	if w := a.watch(subject); w != nil {
+		m.Origin = &w.origin
 	}
-	return s
+	return m
 }
-
-type stateFuncs struct {
-	save func() (torch.State, error)
-	load func(torch.State) error
-}
-
-func (s stateFuncs) State() (torch.State, error)       { return s.save() }
-func (s stateFuncs) LoadState(state torch.State) error { return s.load(state) }

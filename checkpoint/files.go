@@ -16,14 +16,15 @@ import (
 // saved is one part of a checkpoint, in memory.
 type saved struct {
 	torch.State
-	perRank bool
+	perRank  bool
+	declared []string // a model's first name for each tensor
 }
 
 func writePart(ctx context.Context, folder storage.Folder, dir, name string, s saved) (part Part, err error) {
 	part.PerRank = s.perRank
 	if len(s.Tensors) > 0 {
 		part.Tensors, err = writeFile(ctx, folder, path.Join(dir, name+tensorsSuffix), func(w io.Writer) error {
-			return weights.Write(ctx, w, s.Tensors)
+			return weights.Write(ctx, w, s.Tensors, weights.PreferNames(s.declared...))
 		})
 	}
 	if err == nil && len(s.Values) > 0 {
@@ -41,22 +42,18 @@ func writeFile(ctx context.Context, folder storage.Folder, name string, body fun
 	return &File{sum.size, sum.String()}, storage.PathError("write", folder.Location(name), err)
 }
 
-// readPart checks a part's files, and if load is set, returns what they hold.
-func readPart(ctx context.Context, folder storage.Folder, dir, name string, part Part, load bool) (saved, error) {
+// readPart checks a part's files, and returns what they hold.
+func readPart(ctx context.Context, folder storage.Folder, dir, name string, part Part) (saved, error) {
 	s := saved{perRank: part.PerRank}
 	err := readFile(ctx, folder, path.Join(dir, name+tensorsSuffix), part.Tensors, func(r *io.SectionReader) (err error) {
-		if load {
-			s.Tensors, err = weights.Read(ctx, r, r.Size())
-		}
+		s.Tensors, err = weights.Read(ctx, r, r.Size())
 		return err
 	})
 	if err != nil {
 		return s, err
 	}
 	err = readFile(ctx, folder, path.Join(dir, name+valuesSuffix), part.Values, func(r *io.SectionReader) (err error) {
-		if load {
-			s.Values, err = io.ReadAll(r)
-		}
+		s.Values, err = io.ReadAll(r)
 		return err
 	})
 	return s, err

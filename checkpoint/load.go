@@ -12,28 +12,29 @@ import (
 
 	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/comm"
+	"github.com/gallop-ml/gallop/internal/finite"
 	"github.com/gallop-ml/gallop/internal/storage"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
 )
 
-// Resume loads the newest whole checkpoint into state, and describes it. If the folder has none at
-// all, it only checks that state could be saved, and returns nil. A damaged one is named in a warning
-// and passed over, and if all are damaged, that is an error.
+// Resume loads the newest sound checkpoint into state, and describes it. If the folder has none at
+// all, it only checks that state could be saved, and returns nil. One that is damaged, or whose state
+// has turned non-finite, is named in a warning and passed over. If all are, that is an error.
+//
+// Resume also repeats what the saved run did after it had begun to train: it freezes and unfreezes
+// parameters, and adds optimizers' groups.
 //
 // The checkpoint must have just the parts that state has. If any part on any rank cannot be loaded,
-// every part on every rank is left as it was.
+// every part on every rank is left as it was, but for such groups.
 func (s *Store) Resume(ctx context.Context, state State) (*Info, error) {
 	if err := s.Wait(ctx); err != nil {
 		return nil, err
 	}
-	info, err := load(ctx, s.group, s.folder, state, func(dir string, err error) {
-		s.bad[dir] = true
-		s.config.Logger.Warn("passing over a damaged checkpoint", "error", err)
-	})
+	info, err := loader{s.group, s.folder, s.config, s.origins, s.bad}.load(ctx, state)
 	if err == nil && info == nil { // better now than at the first save, when there is work to lose
 		err = attempt.InScope(func() error {
-			_, err := s.collect(ctx, slices.Sorted(maps.Keys(state)), state)
+			_, err := s.capture(ctx, slices.Sorted(maps.Keys(state)), state)
 			return err
 		})
 		if errors.Is(err, errNotJSON) { // such as a best loss that starts at infinity
@@ -53,7 +54,8 @@ func (s *Store) Resume(ctx context.Context, state State) (*Info, error) {
 }
 
 // Load is [Store.Resume] for a checkpoint, or a folder of them, that this job only reads. It takes no
-// lock, and finding nothing is an [fs.ErrNotExist]. Of the options, only [Logger] matters.
+// lock, and finding nothing is an [fs.ErrNotExist]. Of the options, only [Logger], [AllowNonFinite]
+// and [OverrideHyperparameters] matter.
 func Load(ctx context.Context, group *dist.Group, location string, state State, options ...Option) (*Info, error) {
 	group = forCheckpoints(group)
 	var folder storage.Folder
@@ -65,9 +67,7 @@ func Load(ctx context.Context, group *dist.Group, location string, state State, 
 		}
 	}
 	if err = agree(ctx, group, err); err == nil {
-		info, err = load(ctx, group, folder, state, func(_ string, err error) {
-			c.Logger.Warn("passing over a damaged checkpoint", "error", err)
-		})
+		info, err = loader{group, folder, c, origins{}, map[string]bool{}}.load(ctx, state)
 	}
 	if err == nil && info == nil {
 		err = fmt.Errorf("it holds no checkpoint: %w", fs.ErrNotExist)
@@ -78,24 +78,36 @@ func Load(ctx context.Context, group *dist.Group, location string, state State, 
 	return info, nil
 }
 
-// load needs the folder on rank 0 alone.
-func load(ctx context.Context, g *dist.Group, folder storage.Folder, state State, skip func(dir string, err error)) (info *Info, err error) {
+// loader finds a checkpoint, and brings it to every rank.
+type loader struct {
+	group   *dist.Group
+	folder  storage.Folder // on rank 0 alone
+	config  Config
+	origins origins
+	bad     map[string]bool // gets the folders that are found damaged or poisoned
+}
+
+func (l loader) load(ctx context.Context, state State) (info *Info, err error) {
+	g := l.group
 	err = attempt.InScope(func() error {
 		names, err := state.names()
 		if err = agree(ctx, g, err, comm.Fact{Subject: fmt.Sprintf("the parts %q", names)}); err != nil {
 			return err
 		}
+		l.origins.forgetReplaced(state)
+		l.origins.observe(names, state)
+		var m *manifest
 		var parts map[string]saved
 		if g.Rank() == 0 {
 			err = attempt.Do(func() error {
-				info, parts, err = readNewest(ctx, folder, names, skip)
+				m, parts, err = l.readNewest(ctx, names, state)
 				return err
 			})
 		}
 		if err = agree(ctx, g, err); err != nil {
 			return err
 		}
-		if info, err = broadcastInfo(ctx, g, info); err != nil || info == nil {
+		if m, err = broadcastManifest(ctx, g, m); err != nil || m == nil {
 			return err
 		}
 		loaded := map[string]torch.State{}
@@ -104,109 +116,103 @@ func load(ctx context.Context, g *dist.Group, folder storage.Folder, state State
 				return err
 			}
 		}
-		return apply(ctx, g, *info, names, state, loaded)
+		info = &m.Info
+		return l.apply(ctx, *m, names, state, loaded)
 	})
 	return info, err
 }
 
-// broadcastInfo goes by JSON, as gob would lose a score of zero.
-func broadcastInfo(ctx context.Context, g *dist.Group, info *Info) (*Info, error) {
-	type message struct {
-		Info     *Info
+// broadcastManifest goes by JSON, as gob would lose a score of zero.
+func broadcastManifest(ctx context.Context, g *dist.Group, m *manifest) (*manifest, error) {
+	var message struct {
+		Manifest *manifest
 		Location string
 	}
-	m := message{Info: info}
-	if info != nil {
-		m.Location = info.Location
+	if m != nil {
+		message.Manifest, message.Location = m, m.Location
 	}
-	text, _ := json.Marshal(m) // it was read from JSON
+	text, _ := json.Marshal(message) // it was read from JSON
 	text, err := dist.BroadcastValue(ctx, g, text, 0)
 	if err == nil {
-		err = json.Unmarshal(text, &m)
+		err = json.Unmarshal(text, &message)
 	}
-	if m.Info != nil {
-		m.Info.Location = m.Location
+	if message.Manifest != nil {
+		message.Manifest.Location = message.Location
 	}
-	return m.Info, err
+	return message.Manifest, err
 }
 
-func readNewest(ctx context.Context, folder storage.Folder, names []string, skip func(string, error)) (*Info, map[string]saved, error) {
-	dirs, err := checkpointsAt(ctx, folder)
+func (l loader) readNewest(ctx context.Context, names []string, state State) (*manifest, map[string]saved, error) {
+	dirs, err := checkpointsAt(ctx, l.folder)
 	if err != nil || len(dirs) == 0 {
 		return nil, nil, err
 	}
 	var failures []error
 	for _, dir := range dirs {
-		var info Info
+		var m manifest
 		parts := torch.Tidy(func() (parts map[string]saved) {
-			info, parts, err = read(ctx, folder, dir, names)
+			m, parts, err = l.read(ctx, dir, names, state)
 			return parts
 		})
 		if err == nil {
 			for i, failure := range failures {
-				skip(dirs[i], failure)
+				l.passOver(dirs[i], failure)
 			}
-			return &info, parts, nil
+			return &m, parts, nil
 		}
-		if !errors.Is(err, ErrDamaged) { // a network's fault must not cost the run its progress
+		// A network's fault must not cost the run its progress.
+		if !errors.Is(err, ErrDamaged) && !errors.Is(err, ErrNonFinite) {
 			return nil, nil, err
 		}
 		failures = append(failures, err)
 	}
-	return nil, nil, fmt.Errorf("no checkpoint there is whole (move them away to start afresh):\n%w", errors.Join(failures...))
+	all := errors.Join(failures...)
+	if errors.Is(all, ErrNonFinite) {
+		return nil, nil, fmt.Errorf("no checkpoint there is sound (move them away to start afresh, or open one with checkpoint.AllowNonFinite):\n%w", all)
+	}
+	return nil, nil, fmt.Errorf("no checkpoint there is whole (move them away to start afresh):\n%w", all)
 }
 
-func read(ctx context.Context, folder storage.Folder, dir string, names []string) (Info, map[string]saved, error) {
-	info, err := readManifest(ctx, folder, dir)
-	if err != nil {
-		return info, nil, err
+func (l loader) passOver(dir string, failure error) {
+	l.bad[dir] = true
+	if errors.Is(failure, ErrNonFinite) {
+		l.config.Logger.Warn("passing over a non-finite checkpoint", "error", failure)
+	} else {
+		l.config.Logger.Warn("passing over a damaged checkpoint", "error", failure)
 	}
-	if held := slices.Sorted(maps.Keys(info.Parts)); !slices.Equal(held, names) {
-		return info, nil, fmt.Errorf("%s has the parts %q, but the program asks for %q", info.Location, held, names)
+}
+
+func (l loader) read(ctx context.Context, dir string, names []string, state State) (manifest, map[string]saved, error) {
+	m, err := readManifest(ctx, l.folder, dir)
+	if err != nil {
+		return m, nil, err
+	}
+	if held := slices.Sorted(maps.Keys(m.Parts)); !slices.Equal(held, names) {
+		return m, nil, fmt.Errorf("%s has the parts %q, but the program asks for %q", m.Location, held, names)
+	}
+	if m.Health != nil && m.Health.Poisoned != "" && !l.config.AllowNonFinite {
+		return m, nil, poisoned(m.Location, *m.Health)
 	}
 	parts := map[string]saved{}
+	var findings finite.Findings
 	for _, name := range names {
-		if parts[name], err = readPart(ctx, folder, dir, name, info.Parts[name], true); err != nil {
-			return info, nil, err
+		if parts[name], err = readPart(ctx, l.folder, dir, name, m.Parts[name]); err != nil {
+			return m, nil, err
+		}
+		if m.Health == nil {
+			findings = append(findings, judgeStored(&l.origins.of(name, state[name]).Watch, m, name, finite.Scan(parts[name].Tensors))...)
 		}
 	}
-	return info, parts, nil
-}
-
-// apply loads every part or none. The ranks go part by part together, as a part may communicate.
-func apply(ctx context.Context, g *dist.Group, info Info, names []string, state State, loaded map[string]torch.State) error {
-	var restores []func() error
-	for _, name := range names {
-		part := stateful(state[name])
-		restore, err := snapshot(name, part)
-		if err = agree(ctx, g, err); err == nil {
-			restores = append(restores, restore)
-			err = agree(ctx, g, loadPart(part, loaded[name], info.Parts[name].PerRank, g.Rank()))
-		}
-		if err != nil {
-			err = fmt.Errorf("loading %q from %s: %w", name, info.Location, err)
-			for i, restore := range slices.Backward(restores) {
-				if undo := attempt.Do(restore); undo != nil {
-					err = errors.Join(err, fmt.Errorf("and %q could not be put back: %w", names[i], undo))
-				}
-			}
-			return err
-		}
-		for _, t := range loaded[name].Tensors {
-			t.Free()
-		}
+	verdict := findings.Verdict()
+	if m.Health != nil {
+		verdict = *m.Health
 	}
-	return nil
-}
-
-func loadPart(part Stateful, state torch.State, savedPerRank bool, rank int) (err error) {
-	if savedPerRank != isPerRank(part) {
-		return fmt.Errorf("it was saved with PerRank %t, and is now %t", savedPerRank, !savedPerRank)
+	if verdict.Poisoned != "" && !l.config.AllowNonFinite {
+		return m, nil, poisoned(m.Location, verdict)
 	}
-	if savedPerRank {
-		if state, err = stateOfRank(state, rank); err != nil {
-			return err
-		}
+	if verdict != (finite.Verdict{}) {
+		l.bad[dir] = verdict.Poisoned != ""
+		l.config.Logger.Warn("loading state that has turned non-finite", "checkpoint", m.Location, "found", verdict.String())
 	}
-	return attempt.Do(func() error { return part.LoadState(state) })
+	return m, parts, nil
 }

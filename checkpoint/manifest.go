@@ -11,6 +11,7 @@ import (
 	"path"
 	"time"
 
+	"github.com/gallop-ml/gallop/internal/finite"
 	"github.com/gallop-ml/gallop/internal/storage"
 )
 
@@ -59,6 +60,17 @@ type manifest struct {
 	Format  string `json:"format"`
 	Version int    `json:"version"`
 	Info
+	// Health is nil if the Gallop that saved did not look for non-finite values.
+	Health *finite.Verdict `json:"health,omitempty"`
+	// Changes has one item for a part that has any, or one for each rank if the part is per rank.
+	Changes map[string][]changes `json:"changes,omitempty"`
+}
+
+func (m manifest) changesOf(name string, rank int) changes {
+	if list := m.Changes[name]; len(list) > 0 {
+		return list[rank%len(list)]
+	}
+	return changes{}
 }
 
 // seal returns a manifest's last two lines, which hold the checksum of all that comes before them.
@@ -66,28 +78,32 @@ func seal(body []byte) []byte {
 	return fmt.Appendf(nil, "  \"sha256\": \"%x\"\n}\n", sha256.Sum256(body))
 }
 
-func writeManifest(ctx context.Context, folder storage.Folder, dir string, info Info) error {
-	text, err := json.MarshalIndent(manifest{formatName, formatVersion, info}, "", "  ")
+func writeManifest(ctx context.Context, folder storage.Folder, dir string, m manifest) error {
+	m.Format, m.Version = formatName, formatVersion
+	text, err := json.MarshalIndent(m, "", "  ")
 	if err != nil {
 		return err
+	}
+	if len(text)+len(seal(nil)) > maxManifestSize {
+		return fmt.Errorf("its manifest would have %d bytes, and no more than %d can be read back", len(text), maxManifestSize)
 	}
 	body := append(bytes.TrimSuffix(text, []byte("\n}")), ",\n"...)
 	return storage.WriteFile(ctx, folder, path.Join(dir, manifestFile), append(body, seal(body)...))
 }
 
-func readManifest(ctx context.Context, folder storage.Folder, dir string) (Info, error) {
+func readManifest(ctx context.Context, folder storage.Folder, dir string) (manifest, error) {
 	name := path.Join(dir, manifestFile)
 	file, err := openFile(ctx, folder, name)
 	if err != nil {
-		return Info{}, err
+		return manifest{}, err
 	}
 	defer file.Close()
 	if file.Size() == 0 || file.Size() > maxManifestSize {
-		return Info{}, damaged(folder, name, "has %d bytes", file.Size())
+		return manifest{}, damaged(folder, name, "has %d bytes", file.Size())
 	}
 	text := make([]byte, file.Size())
 	if n, err := file.ReadAt(text, 0); n < len(text) {
-		return Info{}, storage.PathError("read", folder.Location(name), err)
+		return manifest{}, storage.PathError("read", folder.Location(name), err)
 	}
 
 	// A later format may have changed everything else, the seal included.
@@ -96,19 +112,19 @@ func readManifest(ctx context.Context, folder storage.Folder, dir string) (Info,
 		Version int
 	}
 	if json.Unmarshal(text, &head) == nil && head.Format == formatName && head.Version > formatVersion {
-		return Info{}, fmt.Errorf("%w: %s says that it is version %d, and this Gallop reads up to %d: upgrade Gallop",
+		return manifest{}, fmt.Errorf("%w: %s says that it is version %d, and this Gallop reads up to %d: upgrade Gallop",
 			ErrNewerFormat, locate(folder, name), head.Version, formatVersion)
 	}
 	end := max(0, len(text)-len(seal(nil)))
 	if !bytes.Equal(text[end:], seal(text[:end])) {
-		return Info{}, damaged(folder, name, "does not match its own checksum")
+		return manifest{}, damaged(folder, name, "does not match its own checksum")
 	}
 	var m manifest
 	if err := json.Unmarshal(text, &m); err != nil || m.Format != formatName || m.WorldSize < 1 {
-		return Info{}, damaged(folder, name, "is not a checkpoint's manifest")
+		return manifest{}, damaged(folder, name, "is not a checkpoint's manifest")
 	}
 	m.Location = locate(folder, dir)
-	return m.Info, nil
+	return m, nil
 }
 
 func openFile(ctx context.Context, folder storage.Folder, name string) (storage.File, error) {

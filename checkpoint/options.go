@@ -18,6 +18,9 @@ type Config struct {
 	KeepBest     Goal // 0 for none
 	InBackground bool
 	Logger       *slog.Logger
+
+	AllowNonFinite          bool
+	OverrideHyperparameters bool
 }
 
 // Every makes a save due after each multiple of this many updates. 0, the default, means never.
@@ -45,6 +48,15 @@ func KeepBest(goal Goal) Option { return func(c *Config) { c.KeepBest = goal } }
 // InBackground makes a save return once the state is copied, which takes that much more memory on
 // rank 0. If the writing then fails, the next call that saves or waits returns the error.
 func InBackground() Option { return func(c *Config) { c.InBackground = true } }
+
+// AllowNonFinite turns [ErrNonFinite] into a warning, so that a poisoned state can be saved, and loaded
+// to be looked at. The last sound checkpoint is still kept.
+func AllowNonFinite() Option { return func(c *Config) { c.AllowNonFinite = true } }
+
+// OverrideHyperparameters makes a load keep the learning rates, and optimizers' other settings, that
+// the program gives otherwise than the saved run did. A scheduler goes on from the saved step, with the
+// new base rate. By default the checkpoint's settings hold, with a warning.
+func OverrideHyperparameters() Option { return func(c *Config) { c.OverrideHyperparameters = true } }
 
 // Logger sets where warnings go. The default is [slog.Default].
 func Logger(logger *slog.Logger) Option { return func(c *Config) { c.Logger = logger } }

@@ -4,12 +4,18 @@ import (
 	"context"
 	"errors"
 	"slices"
+
+	"github.com/gallop-ml/gallop/internal/finite"
 )
 
 // prune removes those of the older checkpoints, given newest first, that the newest makes needless.
 // A damaged one never counts as kept, and goes when a whole one of its age would.
-func (s *Store) prune(ctx context.Context, newest slot, info Info, older []slot) error {
-	best, bestScore := newest, info.Score
+func (s *Store) prune(ctx context.Context, newest slot, m manifest, older []slot) error {
+	sound, err := s.lastSound(ctx, m, older)
+	if err != nil {
+		return err
+	}
+	best, bestScore := newest, m.Score
 	kept, lastStep := 1, newest.step
 	var needless []slot
 	for _, old := range older {
@@ -43,7 +49,7 @@ func (s *Store) prune(ctx context.Context, newest slot, info Info, older []slot)
 		}
 	}
 	for _, old := range slices.Backward(needless) {
-		if old == best {
+		if old == best || slices.Contains(sound, old) {
 			continue
 		}
 		if err := mark(ctx, s.folder, old); err != nil {
@@ -54,4 +60,25 @@ func (s *Store) prune(ctx context.Context, newest slot, info Info, older []slot)
 		}
 	}
 	return nil
+}
+
+// lastSound returns the older checkpoints that must stay because the newest is not sound: the latest
+// that is, and any after it whose manifests do not say.
+func (s *Store) lastSound(ctx context.Context, newest manifest, older []slot) (sound []slot, err error) {
+	if *newest.Health == (finite.Verdict{}) {
+		return nil, nil
+	}
+	for _, old := range older {
+		m, err := readManifest(ctx, s.folder, old.dir())
+		switch {
+		case s.bad[old.dir()] || errors.Is(err, ErrDamaged):
+		case err != nil:
+			return nil, err
+		case m.Health == nil:
+			sound = append(sound, old)
+		case *m.Health == finite.Verdict{}:
+			return append(sound, old), nil
+		}
+	}
+	return sound, nil
 }

@@ -21,7 +21,7 @@ func forCheckpoints(g *dist.Group) *dist.Group {
 
 // agree returns an error on every rank if any has one, or if their facts differ.
 func agree(ctx context.Context, g *dist.Group, mine error, facts ...comm.Fact) error {
-	return (*comm.Group)(g).Agree(ctx, facts, mine, ErrDamaged, ErrNewerFormat, ErrInUse, errNotJSON)
+	return (*comm.Group)(g).Agree(ctx, facts, mine, ErrDamaged, ErrNewerFormat, ErrInUse, ErrNonFinite, errNotJSON)
 }
 
 type rankHeader struct {

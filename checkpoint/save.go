@@ -2,7 +2,6 @@ package checkpoint
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"math"
@@ -11,7 +10,9 @@ import (
 
 	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/comm"
+	"github.com/gallop-ml/gallop/internal/finite"
 	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/dist"
 )
 
 // backgroundLimit ends a background save whose storage has stopped answering.
@@ -19,6 +20,7 @@ const backgroundLimit = 2 * time.Hour
 
 // Save writes a checkpoint of the state after step updates, and then prunes older ones. The score is
 // for [KeepBest], and NaN means none. Whatever goes wrong, the earlier checkpoints stay as they were.
+// A state that has turned non-finite on any rank is refused with [ErrNonFinite].
 //
 // If the folder held checkpoints when it was opened, Save refuses until [Store.Resume] has been
 // called, so that a new run cannot prune an old one's.
@@ -51,24 +53,34 @@ func (s *Store) save(ctx context.Context, info Info, state State) error {
 	if err = agree(ctx, s.group, err, comm.Fact{Subject: fmt.Sprintf("step %d with %q", info.Step, names)}); err != nil {
 		return err
 	}
-	parts, err := s.collect(ctx, names, state)
+	parts, err := s.capture(ctx, names, state)
 	if err != nil {
 		return err
 	}
+	m, err := s.describe(ctx, info, names, state, parts)
+	if err != nil {
+		return err
+	}
+	if err := s.admit(*m.Health); err != nil {
+		return err
+	}
+	if err := s.gather(ctx, names, parts); err != nil {
+		return err
+	}
 	if s.group.Rank() == 0 {
-		err = attempt.Do(func() error { return s.write(ctx, info, parts) })
+		err = attempt.Do(func() error { return s.write(ctx, m, parts) })
 	}
 	return agree(ctx, s.group, err)
 }
 
-// collect brings the whole state to rank 0.
-func (s *Store) collect(ctx context.Context, names []string, state State) (map[string]saved, error) {
+// capture returns this rank's state of each part.
+func (s *Store) capture(ctx context.Context, names []string, state State) (map[string]saved, error) {
 	parts := map[string]saved{}
 	var first error
 	for _, name := range names { // all of them, as State may be a collective call
 		part := stateful(state[name])
 		captured, err := capture(name, part)
-		parts[name] = saved{captured, isPerRank(part)}
+		parts[name] = saved{captured, isPerRank(part), declaredNames(part)}
 		if first == nil {
 			first = err
 		}
@@ -77,28 +89,75 @@ func (s *Store) collect(ctx context.Context, names []string, state State) (map[s
 	if first == nil {
 		first = s.group.Synchronize(ctx)
 	}
-	if err := agree(ctx, s.group, first); err != nil {
-		return nil, err
+	return parts, agree(ctx, s.group, first)
+}
+
+// describe returns a manifest without its files, in which the ranks agree on the state's health. Each
+// looks at its own tensors, on their devices.
+func (s *Store) describe(ctx context.Context, info Info, names []string, state State, parts map[string]saved) (manifest, error) {
+	var mine struct {
+		Findings finite.Findings
+		Changes  map[string]changes
 	}
+	err := torch.Try(func() {
+		if info.Step == 0 {
+			s.origins.observe(names, state)
+		}
+		for _, name := range names {
+			origin := s.origins.of(name, state[name])
+			origin.Settle()
+			mine.Findings = append(mine.Findings, origin.Watch.Check(name, parts[name].Tensors)...)
+		}
+		mine.Changes = s.origins.changesOf(names, state)
+	})
+	if err := agree(ctx, s.group, err); err != nil {
+		return manifest{}, err
+	}
+	maps.DeleteFunc(mine.Changes, func(name string, _ changes) bool { return s.group.Rank() != 0 && !parts[name].perRank })
+	all, err := dist.AllGatherValues(ctx, s.group, mine)
+	m := manifest{Info: info, Changes: map[string][]changes{}}
+	var findings finite.Findings
+	for rank, theirs := range all {
+		for _, finding := range theirs.Findings {
+			finding.Rank = rank
+			findings = append(findings, finding)
+		}
+		for name, c := range theirs.Changes {
+			if !parts[name].perRank {
+				m.Changes[name] = []changes{c}
+				continue
+			}
+			if m.Changes[name] == nil {
+				m.Changes[name] = make([]changes, len(all))
+			}
+			m.Changes[name][rank] = c
+		}
+	}
+	m.Health = new(findings.Verdict())
+	return m, err
+}
+
+// gather brings every rank's state of the per-rank parts to rank 0.
+func (s *Store) gather(ctx context.Context, names []string, parts map[string]saved) error {
 	for _, name := range names {
 		if parts[name].perRank {
 			all, err := gatherRanks(ctx, s.group, parts[name].State)
 			if err != nil {
-				return nil, fmt.Errorf("the state of %q: %w", name, err)
+				return fmt.Errorf("the state of %q: %w", name, err)
 			}
-			parts[name] = saved{all, true}
+			parts[name] = saved{State: all, perRank: true}
 		}
 	}
-	return parts, nil
+	return nil
 }
 
-func (s *Store) write(ctx context.Context, info Info, parts map[string]saved) error {
+func (s *Store) write(ctx context.Context, m manifest, parts map[string]saved) error {
 	if !s.config.InBackground {
-		return s.commit(ctx, info, parts)
+		return s.commit(ctx, m, parts)
 	}
 	var copies []*torch.Tensor
 	for name, part := range parts {
-		parts[name] = saved{clone(part.State), part.perRank}
+		parts[name] = saved{clone(part.State), part.perRank, part.declared}
 		copies = slices.AppendSeq(copies, maps.Values(parts[name].Tensors))
 	}
 	for _, t := range copies {
@@ -110,76 +169,12 @@ func (s *Store) write(ctx context.Context, info Info, parts map[string]saved) er
 		defer close(j.done)
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), backgroundLimit)
 		defer cancel()
-		if err := attempt.InScope(func() error { return s.commit(ctx, info, parts) }); err != nil {
-			j.err = fmt.Errorf("the background save of step %d failed: %w", info.Step, err)
+		if err := attempt.InScope(func() error { return s.commit(ctx, m, parts) }); err != nil {
+			j.err = fmt.Errorf("the background save of step %d failed: %w", m.Step, err)
 		}
 		for _, t := range copies {
 			t.Free()
 		}
 	}()
 	return nil
-}
-
-// commit runs on rank 0.
-func (s *Store) commit(ctx context.Context, info Info, parts map[string]saved) error {
-	if err := s.lock.check(ctx); err != nil {
-		return err
-	}
-	c, err := readCatalog(ctx, s.folder)
-	if err != nil {
-		return err
-	}
-	next := slot{info.Step, 1}
-	if i := slices.IndexFunc(c.committed, func(old slot) bool { return old.step == info.Step }); i >= 0 {
-		next.attempt = c.committed[i].attempt + 1
-		if old, err := readManifest(ctx, s.folder, c.committed[i].dir()); err == nil && info.Score == nil {
-			info.Score = old.Score
-		}
-	}
-	if err := c.clear(ctx, s.folder); err != nil { // which must not cost the run this checkpoint
-		s.config.Logger.Warn("could not remove what earlier saves left", "error", err)
-		for slices.Contains(c.abandoned, next) {
-			next.attempt++
-		}
-	}
-	if err := s.stage(ctx, next, info, parts); err != nil {
-		// Give the space back, as a full disk is the likeliest cause. The next save tries again.
-		cleanup, cancel := context.WithTimeout(context.WithoutCancel(ctx), 10*time.Second)
-		defer cancel()
-		if s.lock.check(cleanup) == nil {
-			_ = erase(cleanup, s.folder, next)
-		}
-		return err
-	}
-	delete(s.bad, next.dir())
-	// A job that took over just before the manifest was written has cleared away the other files.
-	err = s.lock.check(ctx)
-	if errors.Is(err, ErrInUse) {
-		return err
-	}
-	if err == nil {
-		err = errors.Join(s.folder.Remove(ctx, next.dir()+markerSuffix), s.prune(ctx, next, info, c.committed))
-	}
-	if err != nil { // the checkpoint is safe, so the run goes on
-		s.config.Logger.Warn("could not remove old checkpoints", "error", err)
-	}
-	return nil
-}
-
-func (s *Store) stage(ctx context.Context, next slot, info Info, parts map[string]saved) error {
-	if err := mark(ctx, s.folder, next); err != nil {
-		return err
-	}
-	info.Parts = map[string]Part{}
-	for _, name := range slices.Sorted(maps.Keys(parts)) {
-		part, err := writePart(ctx, s.folder, next.dir(), name, parts[name])
-		if err != nil {
-			return err
-		}
-		info.Parts[name] = part
-	}
-	if err := s.lock.check(ctx); err != nil {
-		return err
-	}
-	return writeManifest(ctx, s.folder, next.dir(), info)
 }

@@ -5,16 +5,18 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"reflect"
 	"regexp"
 	"slices"
 
 	"github.com/gallop-ml/gallop/internal/attempt"
+	"github.com/gallop-ml/gallop/internal/part"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 )
 
-// State names the parts of a run. Each is a model or a [Stateful]. A name becomes a file's, so it is
-// made of letters, digits, "_", "-" and ".".
+// State names the parts of a run. Each is a model, a state dict (see [Model]) or a [Stateful]. A name
+// becomes a file's, so it is made of letters, digits, "_", "-" and ".".
 type State map[string]any
 
 // Stateful is anything that can be saved, on the terms that [torch.State] gives. Optimizers,
@@ -29,9 +31,14 @@ type Stateful interface {
 
 // PerRank makes each rank save its own state of a model or a [Stateful]. At another world size, rank
 // r loads what rank r modulo the old size saved.
-func PerRank(part any) Stateful { return perRank{stateful(part)} }
+func PerRank(part any) Stateful { return perRank{stateful(part), wrap(part)} }
 
-type perRank struct{ Stateful }
+type perRank struct {
+	Stateful
+	part.Wrapper
+}
+
+func wrap(subject any) part.Wrapper { return part.Wrapper{Subject: subject} }
 
 func (perRank) PerRank() bool { return true }
 
@@ -48,23 +55,55 @@ func stateful(part any) Stateful {
 }
 
 // Model returns what a [State] makes of a model: its parameters and persistent buffers.
-func Model(root any) Stateful { return model{root} }
+//
+// It also takes a map[string]*[torch.Tensor], a [][torch.NamedTensor], a pointer to either, or one
+// tensor. A load copies into their tensors, and needs the same keys and shapes. An empty map, or a
+// pointer to an empty map or slice, is instead filled with new tensors on the CPU.
+func Model(root any) Stateful {
+	if d, ok := asDict(root); ok {
+		return d
+	}
+	return model{wrap(root)}
+}
 
-type model struct{ root any }
+// subjectOf returns the model, [dict] or [Stateful] inside any wrappers.
+func subjectOf(p any) any {
+	p = part.SubjectOf(p)
+	if d, ok := asDict(p); ok {
+		return d
+	}
+	return p
+}
+
+// declaredNames returns a model's first name for each of its tensors.
+func declaredNames(p Stateful) (names []string) {
+	_ = torch.Try(func() { // what is wrong with it, capture reports
+		tensors := parametersOf(p)
+		if subject := subjectOf(p); len(tensors) > 0 && reflect.TypeOf(subject).Kind() == reflect.Pointer {
+			tensors = append(tensors, nn.Buffers(subject)...)
+		}
+		for _, t := range tensors {
+			names = append(names, t.Name)
+		}
+	})
+	return names
+}
+
+type model struct{ part.Wrapper }
 
 func (m model) State() (torch.State, error) {
 	var tensors map[string]*torch.Tensor
-	err := torch.Try(func() { tensors = nn.StateDict(m.root) })
+	err := torch.Try(func() { tensors = nn.StateDict(m.Subject) })
 	if err == nil && len(tensors) == 0 {
 		err = errors.New("it has no tensors")
 	}
 	if err != nil {
-		return torch.State{}, fmt.Errorf("a %T is neither a model nor Stateful (wrap a plain value in checkpoint.Value): %w", m.root, err)
+		return torch.State{}, fmt.Errorf("a %T is neither a model nor Stateful (put tensors in a struct or a state dict, and wrap a value that has none in checkpoint.Value): %w", m.Subject, err)
 	}
 	return torch.State{Tensors: tensors}, nil
 }
 
-func (m model) LoadState(state torch.State) error { return nn.LoadStateDict(m.root, state.Tensors) }
+func (m model) LoadState(state torch.State) error { return nn.LoadStateDict(m.Subject, state.Tensors) }
 
 var validName = regexp.MustCompile(`^\w[\w.-]{0,99}$`)
 
@@ -104,11 +143,13 @@ func capture(name string, part Stateful) (state torch.State, err error) {
 
 // snapshot returns a function that puts a part back as it is now.
 func snapshot(name string, part Stateful) (restore func() error, err error) {
-	if wrapped, ok := part.(perRank); ok {
-		part = wrapped.Stateful
-	}
-	if v, ok := part.(interface{ snapshot() (func() error, error) }); ok {
-		return v.snapshot()
+	switch subject := subjectOf(part).(type) {
+	case interface{ snapshot() (func() error, error) }:
+		return subject.snapshot()
+	case dict:
+		if tensors, err := subject.tensors(); err == nil && len(tensors) == 0 {
+			return subject.empty, nil
+		}
 	}
 	old, err := capture(name, part)
 	if err == nil {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/gallop-ml/gallop/internal/finite"
 	"github.com/gallop-ml/gallop/internal/storage"
 	"github.com/gallop-ml/gallop/torch/dist"
 )
@@ -19,11 +20,14 @@ type Store struct {
 	lastTime time.Time
 	closed   bool
 
+	origins     origins
+	lastVerdict finite.Verdict // of the last save
+
 	// The rest is rank 0's alone.
 	folder  storage.Folder
 	lock    lock
 	foreign bool            // the folder has checkpoints that this job did not resume from
-	bad     map[string]bool // folders that were found damaged
+	bad     map[string]bool // folders that were found damaged or poisoned
 	writing *job
 }
 
@@ -37,7 +41,7 @@ type job struct {
 // still alive has it.
 func Open(ctx context.Context, group *dist.Group, location string, options ...Option) (*Store, error) {
 	group = forCheckpoints(group)
-	s := &Store{group: group, location: storage.Redact(location), lastTime: time.Now(), bad: map[string]bool{}}
+	s := &Store{group: group, location: storage.Redact(location), lastTime: time.Now(), origins: origins{}, bad: map[string]bool{}}
 	var err error
 	s.config, err = NewConfig(options...)
 	if err == nil && group.Rank() == 0 {

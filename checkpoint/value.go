@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"math"
 	"reflect"
-	"slices"
 
 	"github.com/gallop-ml/gallop/torch"
 )
@@ -16,6 +15,8 @@ import (
 // Value saves what a pointer points to, as JSON. Loading refuses a field that the type lacks, and
 // leaves alone what JSON does not hold: unexported fields, those tagged "-", and secrets. A float by
 // itself may be infinite or NaN, but not one inside another value.
+//
+// JSON holds no tensor and no [Stateful], so a value that has one is refused: make that a part of its own.
 func Value[T any](pointer *T) Stateful { return value[T]{pointer} }
 
 type value[T any] struct{ pointer *T }
@@ -31,8 +32,10 @@ func (v value[T]) State() (torch.State, error) {
 		return torch.State{}, errNilValue
 	}
 	held := reflect.ValueOf(v.pointer).Elem()
-	if t := held.Type(); t.Kind() == reflect.Struct && t.NumField() > 0 && !encodesItself(t) &&
-		!slices.ContainsFunc(reflect.VisibleFields(t), reflect.StructField.IsExported) {
+	if err := checkPlain(held); err != nil {
+		return torch.State{}, err
+	}
+	if t := held.Type(); hasOnlyHiddenFields(t) && !encodesItself(t) {
 		return torch.State{}, fmt.Errorf("a %v has no exported field, so nothing of it would be saved", t)
 	}
 	if held.CanFloat() {
@@ -72,6 +75,9 @@ func (v value[T]) LoadState(state torch.State) error {
 func (v value[T]) snapshot() (restore func() error, err error) {
 	if v.pointer == nil {
 		return nil, errNilValue
+	}
+	if err := checkPlain(reflect.ValueOf(v.pointer).Elem()); err != nil {
+		return nil, err
 	}
 	old := *v.pointer
 	return func() error {

@@ -27,7 +27,10 @@ in a model's folder. Given a checkpoint, or a folder of them, it lists those. PA
 URL. It needs no runtime and little memory.
 
 It exits with 1 if anything is damaged. It checks the structure of weight files, and the checksums
-of torch.save files and of checkpoints. A safetensors file on its own has none.`,
+of torch.save files and of checkpoints. A safetensors file on its own has none.
+
+It also exits with 1 for a checkpoint whose state has turned non-finite, which it lists as NON-FINITE.
+One that is SUSPECT has a new infinity that the program may have meant, and is no error.`,
 		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) != 1 {
 				return fmt.Errorf("inspect takes one PATH, and got %d", len(args))
@@ -35,7 +38,7 @@ of torch.save files and of checkpoints. A safetensors file on its own has none.`
 			return nil
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if reports, err := checkpoint.Verify(cmd.Context(), args[0]); err == nil && len(reports) > 0 {
+			if reports, err := checkpoint.Inspect(cmd.Context(), args[0]); err == nil && len(reports) > 0 {
 				return listCheckpoints(cmd.OutOrStdout(), reports)
 			}
 			return inspectWeights(cmd.Context(), cmd.OutOrStdout(), args[0])

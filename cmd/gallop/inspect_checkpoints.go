@@ -14,17 +14,16 @@ import (
 )
 
 // listCheckpoints returns what is wrong with any of them.
-func listCheckpoints(out io.Writer, reports []checkpoint.Report) error {
+func listCheckpoints(out io.Writer, reports []checkpoint.Inspection) error {
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(table, "CHECKPOINT\tSTATUS\tSTEP\tRANKS\tSAVED\tSCORE\tSIZE\tPARTS")
 	var faults error
+	var notes []byte
 	for _, r := range reports {
 		faults = errors.Join(faults, r.Err)
-		status := "whole"
-		if errors.Is(r.Err, checkpoint.ErrDamaged) {
-			status = "DAMAGED"
-		} else if r.Err != nil {
-			status = "UNREADABLE"
+		status := statusOf(r)
+		if r.Suspect != "" {
+			notes = append(notes, fmt.Sprintf("\nsuspect in %s: %s\n", r.Location, r.Suspect)...)
 		}
 		if r.WorldSize == 0 { // no manifest
 			fmt.Fprintf(table, "%s\t%s\t-\t-\t-\t-\t-\t-\n", r.Location, status)
@@ -45,5 +44,23 @@ func listCheckpoints(out io.Writer, reports []checkpoint.Report) error {
 		fmt.Fprintf(table, "%s\t%s\t%d\t%d\t%s\t%s\t%s\t%s\n", r.Location, status, r.Step, r.WorldSize,
 			r.SavedAt.Format(time.RFC3339), score, formatBytes(size), printable(strings.Join(slices.Sorted(maps.Keys(r.Parts)), " ")))
 	}
-	return errors.Join(table.Flush(), faults)
+	if err := table.Flush(); err != nil {
+		return err
+	}
+	_, err := out.Write(notes)
+	return errors.Join(err, faults)
+}
+
+func statusOf(r checkpoint.Inspection) string {
+	switch {
+	case errors.Is(r.Err, checkpoint.ErrDamaged):
+		return "DAMAGED"
+	case errors.Is(r.Err, checkpoint.ErrNonFinite):
+		return "NON-FINITE"
+	case r.Err != nil:
+		return "UNREADABLE"
+	case r.Suspect != "":
+		return "SUSPECT"
+	}
+	return "whole"
 }

@@ -1,0 +1,90 @@
+package checkpoint
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/gallop-ml/gallop/internal/attempt"
+	"github.com/gallop-ml/gallop/internal/part"
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/dist"
+)
+
+// apply makes the program's parts what a checkpoint has.
+func (l loader) apply(ctx context.Context, m manifest, names []string, state State, loaded map[string]torch.State) error {
+	g := l.group
+	if err := agree(ctx, g, checkStages(m, names, state, g.Size())); err != nil {
+		return err
+	}
+	given := hyperparametersOf(names, state)
+	undo, err := l.origins.setTrainable(m, names, state, g.Rank())
+	if err = agree(ctx, g, err); err == nil {
+		err = addGroups(ctx, g, m, names, state)
+	}
+	if err == nil {
+		err = loadParts(ctx, g, m.Info, names, state, loaded)
+	}
+	if err != nil {
+		undo()
+		return err
+	}
+	if m.Health == nil && g.Rank() == 0 {
+		warnOfFrozen(names, state, loaded, l.config.Logger)
+	}
+	l.origins.inherit(m, names, state, g.Rank(), l.config.Logger)
+	for _, h := range given {
+		origin := l.origins.of(h.name, state[h.name])
+		err = errors.Join(err, attempt.Do(func() error { return h.reconcile(m, origin, g.Rank(), l.config) }))
+	}
+	return agree(ctx, g, err)
+}
+
+func checkStages(m manifest, names []string, state State, size int) error {
+	for _, name := range names {
+		if managed, ok := state[name].(*part.Managed); ok && managed.Stage && m.WorldSize != size {
+			return part.OtherRanks(m.Location, m.WorldSize, size)
+		}
+	}
+	return nil
+}
+
+// loadParts loads every part or none. The ranks go part by part together, as a part may communicate.
+func loadParts(ctx context.Context, g *dist.Group, info Info, names []string, state State, loaded map[string]torch.State) error {
+	var restores []func() error
+	for _, name := range names {
+		p := stateful(state[name])
+		restore, err := snapshot(name, p)
+		if err = agree(ctx, g, err); err == nil {
+			restores = append(restores, restore)
+			err = agree(ctx, g, loadPart(p, loaded[name], info.Parts[name].PerRank, g.Rank()))
+		}
+		if err != nil {
+			err = fmt.Errorf("loading %q from %s: %w", name, info.Location, err)
+			for i, restore := range slices.Backward(restores) {
+				if undo := attempt.Do(restore); undo != nil {
+					err = errors.Join(err, fmt.Errorf("and %q could not be put back: %w", names[i], undo))
+				}
+			}
+			return err
+		}
+		for _, t := range loaded[name].Tensors {
+			t.Free()
+		}
+	}
+	return nil
+}
+
+func loadPart(p Stateful, state torch.State, savedPerRank bool, rank int) (err error) {
+	managed, _ := p.(*part.Managed)
+	switch {
+	case savedPerRank && isPerRank(p):
+		if state, err = stateOfRank(state, rank); err != nil {
+			return err
+		}
+	case savedPerRank, isPerRank(p) && (managed == nil || !managed.MayBeShared):
+		return fmt.Errorf("it was saved with PerRank %t, and is now %t", savedPerRank, !savedPerRank)
+	}
+	return attempt.Do(func() error { return p.LoadState(state) })
+}
