@@ -10,8 +10,10 @@ import (
 	"github.com/gallop-ml/gallop/amp"
 	"github.com/gallop-ml/gallop/data"
 	"github.com/gallop-ml/gallop/internal/attempt"
+	"github.com/gallop-ml/gallop/internal/float8"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/rng"
+	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
 	"github.com/gallop-ml/gallop/torch/nn"
 	"github.com/gallop-ml/gallop/torch/optim"
@@ -102,10 +104,10 @@ func (a *Accelerator) place(model any) error {
 	if a.precision != amp.Float8 {
 		return nil
 	}
-	for _, module := range nn.Modules(model) {
-		if _, ok := module.(*nn.Linear); ok {
-			return amp.ConvertToFloat8(model)
-		}
+	converted := false
+	err := torch.Try(func() { converted = float8.Convert(model, false) })
+	if err != nil || converted {
+		return err
 	}
 	// Not an error: it may be one part of a larger whole, and its layers are bf16 in any model.
 	a.logger.Warn("only Linear layers run in fp8, and this model has none: it computes in bf16", "model", fmt.Sprintf("%T", model))

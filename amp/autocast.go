@@ -3,14 +3,12 @@ package amp
 import (
 	"fmt"
 
+	"github.com/gallop-ml/gallop/internal/float8"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 )
 
-var (
-	enterAutocast   = native.NewFunc("autocast.enter")
-	currentAutocast = native.NewFunc("autocast.current")
-)
+var enterAutocast = native.NewFunc("autocast.enter")
 
 // Autocast runs f with this goroutine's operators on that type of device in mixed precision, each
 // in the dtype that PyTorch's autocast picks for it. Calls nest, and Float32 switches autocast off.
@@ -25,11 +23,6 @@ func Autocast(device torch.Device, precision Precision, f func()) {
 	native.Guarded(enterAutocast, f, device, precision.DType())
 }
 
-// inFloat8 reports whether the innermost Autocast for the device is Float8.
-func inFloat8(device torch.Device) bool {
-	return currentAutocast.Call(device)[0] == native.DType(torch.Float8E4M3FN)
-}
-
 // CheckSupport tries a small matrix product at that precision on the device, and says what is
 // lacking if it fails. It draws no random numbers.
 func CheckSupport(device torch.Device, precision Precision) error {
@@ -38,8 +31,14 @@ func CheckSupport(device torch.Device, precision Precision) error {
 	}
 	err := torch.Try(func() {
 		torch.Scope(func() {
-			x := torch.Ones([]int{tile, tile}, device)
-			Autocast(device, precision, func() { float8Linear(x, x, nil) })
+			x := torch.Ones([]int{16, 16}, device)
+			Autocast(device, precision, func() {
+				if precision == Float8 {
+					float8.Linear(x, x, nil)
+				} else {
+					x.MatMul(x)
+				}
+			})
 		})
 	})
 	if err == nil {

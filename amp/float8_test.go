@@ -96,6 +96,20 @@ func TestFloat8ActsOnlyUnderItsAutocast(t *testing.T) {
 	})
 }
 
+func TestFloat8GoesInsideOtherWrappersAndIsCloned(t *testing.T) {
+	layer, x := nn.NewLinear(16, 16), torch.Randn([]int{4, 16})
+	bare := nn.Clone(layer)
+	nn.Wrap(layer, "", nn.WrapperFunc(func(x *torch.Tensor, next nn.Func) *torch.Tensor { return next(x).Neg() }))
+	for _, l := range []*nn.Linear{bare, layer, layer} {
+		require.NoError(t, amp.ConvertToFloat8(l))
+	}
+	assert.Contains(t, nn.Summary(layer), "wrapped in fp8 in WrapperFunc\n")
+	clone := nn.Clone(layer)
+	oracle.Equal(t, inFloat8(bare, x).Neg(), inFloat8(layer, x))
+	nn.InitConstant(layer.Weight, 0)
+	oracle.Equal(t, inFloat8(bare, x).Neg(), inFloat8(clone, x))
+}
+
 func TestFloat8Extremes(t *testing.T) {
 	layer := newFloat8Linear(t, 16, 16, nn.WithBias(false))
 	ones := torch.Ones([]int{16, 16})

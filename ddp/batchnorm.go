@@ -7,7 +7,6 @@ import (
 	"sync/atomic"
 
 	"github.com/gallop-ml/gallop/internal/comm"
-	"github.com/gallop-ml/gallop/internal/hook"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
@@ -18,9 +17,9 @@ var syncBatchNorm = native.NewFunc("ddp.batch_norm")
 
 // batchNorm is the arithmetic of layers that normalise over all ranks' samples.
 type batchNorm struct {
-	group  *dist.Group
-	layers []*nn.BatchNorm
-	ctx    atomic.Pointer[context.Context]
+	group    *dist.Group
+	removals []func() // of the layers' wrappers
+	ctx      atomic.Pointer[context.Context]
 }
 
 func (e *engine) convertBatchNorm(ctx context.Context, p *prepared) {
@@ -34,8 +33,8 @@ func (e *engine) convertBatchNorm(ctx context.Context, p *prepared) {
 			e.batchNorm = &batchNorm{group: e.group}
 		}
 		e.batchNorm.follow(ctx)
-		e.batchNorm.layers = append(e.batchNorm.layers, layer)
-		hook.SetBatchNorm(layer, e.batchNorm.forward)
+		remove := nn.Wrap(layer, "", syncedLayer{layer, e.batchNorm}, nn.WithInnermost(true), nn.WithCloned(false))
+		e.batchNorm.removals = append(e.batchNorm.removals, remove)
 		for _, buffer := range nn.Buffers(layer) {
 			p.agreed[buffer.Tensor] = true
 		}
@@ -43,8 +42,8 @@ func (e *engine) convertBatchNorm(ctx context.Context, p *prepared) {
 }
 
 func (b *batchNorm) revert() {
-	for _, layer := range b.layers {
-		hook.SetBatchNorm(layer, nil)
+	for _, remove := range b.removals {
+		remove()
 	}
 }
 
@@ -61,10 +60,26 @@ func (b *batchNorm) context() context.Context {
 	return ctx
 }
 
-func (b *batchNorm) forward(x, weight, bias, runningMean, runningVar *torch.Tensor, momentum, eps float64) *torch.Tensor {
+// syncedLayer is the wrapper of one layer.
+type syncedLayer struct {
+	layer *nn.BatchNorm `nn:"-"`
+	sync  *batchNorm    `nn:"-"`
+}
+
+func (syncedLayer) String() string { return "SyncBatchNorm" }
+
+func (s syncedLayer) Wrap(x *torch.Tensor, next nn.Func) *torch.Tensor {
+	if !s.layer.Training() {
+		return next(x)
+	}
+	return s.sync.forward(x, s.layer)
+}
+
+func (b *batchNorm) forward(x *torch.Tensor, layer *nn.BatchNorm) *torch.Tensor {
+	momentum, eps := layer.CountBatch(x)
 	var results native.Values
 	err := (*comm.Group)(b.group).Guard(b.context(), "SyncBatchNorm", func() (err error) {
-		results, err = syncBatchNorm.Try((*comm.Group)(b.group).Object(), x, weight, bias, runningMean, runningVar, momentum, eps)
+		results, err = syncBatchNorm.Try((*comm.Group)(b.group).Object(), x, layer.Weight, layer.Bias, layer.RunningMean, layer.RunningVar, momentum, eps)
 		return err
 	})
 	if err != nil {

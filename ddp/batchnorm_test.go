@@ -43,6 +43,33 @@ func TestSyncBatchNorm(t *testing.T) {
 			}
 			r.backward(lossOf(model, r.Rank()))
 		}},
+		{"a clone is local", func(r *rank) {
+			model := newNormalised()
+			r.start(ddp.Config{})
+			r.prepare(model)
+			if r.Rank() == 0 {
+				clone := nn.Clone(model)
+				require.Zero(r, r.exchanges(func() { lossOf(clone).Backward() }))
+			}
+			require.Equal(r, 1, r.exchanges(func() { lossOf(model, r.Rank()) }))
+		}},
+		{"inside other wrappers and recomputation", func(r *rank) {
+			plain := newNormalised()
+			wrapped := nn.Clone(plain)
+			calls := 0
+			nn.OnForward(wrapped, "1", func(string, *torch.Tensor, *torch.Tensor) { calls++ })
+			nn.Recompute(wrapped, "")
+			r.start(ddp.Config{})
+			for _, model := range []*nn.Sequential{plain, wrapped} {
+				r.prepare(model)
+				r.backward(lossOf(model, r.Rank()))
+			}
+			require.Equal(r, 2, calls)
+			oracle.EqualDicts(r, nn.StateDict(plain), nn.StateDict(wrapped))
+			for i, p := range nn.Parameters(wrapped) {
+				oracle.Equal(r, nn.Parameters(plain)[i].Tensor.Grad(), p.Tensor.Grad(), p.Name)
+			}
+		}},
 		{"heads that differ between ranks", func(r *rank) {
 			model := &struct {
 				Body *nn.Sequential

@@ -39,6 +39,19 @@ func TestGPUCheckpointReplaysDropoutWhenItsInputIsOnTheCPU(t *testing.T) {
 	oracle.Equal(t, wantDraw, gotDraw)
 }
 
+func TestGPUSelectiveCheckpointKeepsProducts(t *testing.T) {
+	device := gpu.Need(t, 1)
+	x, shift := torch.Randn([]int{8, 8}, device).SetRequiresGrad(true), torch.Zeros([]int{8}, device).SetRequiresGrad(true)
+	runs := 0
+	y := torch.SelectiveCheckpoint(func(x *torch.Tensor) *torch.Tensor {
+		runs++ // which would change a product that was computed again
+		return x.MulScalar(runs).MatMul(x).Add(shift).Sin()
+	}, x)
+	y.Sum().Backward()
+	assert.Equal(t, 2, runs)
+	oracle.Close(t, x.MatMul(x).Cos().Sum(torch.Dim(0)), shift.Grad(), 1e-5)
+}
+
 func TestGPUDeadTensorsHaveABudgetOfTheirOwn(t *testing.T) {
 	device := gpu.Need(t, 1)
 	defer debug.SetGCPercent(debug.SetGCPercent(-1))

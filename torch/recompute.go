@@ -14,7 +14,18 @@ var recomputedRegion = native.NewFunc("recompute.region")
 // times, and must not change its inputs. Any other tensor that f uses must still be alive then, as
 // parameters are: pass temporaries, such as a mask, among the inputs. The second run is ended by a
 // panic as soon as it has made the last activation, so f must release locks with defer.
-func Checkpoint[In *Tensor | []*Tensor, Out any](f func(In) Out, inputs In) (result Out) {
+func Checkpoint[In *Tensor | []*Tensor, Out any](f func(In) Out, inputs In) Out {
+	return checkpoint(f, inputs, false)
+}
+
+// SelectiveCheckpoint is [Checkpoint], except that it keeps the results of f's matrix products, so the
+// second run repeats only the cheaper operators. That saves less memory, and costs much less time.
+// Convolutions, fused attention and products in fp8 are repeated.
+func SelectiveCheckpoint[In *Tensor | []*Tensor, Out any](f func(In) Out, inputs In) Out {
+	return checkpoint(f, inputs, true)
+}
+
+func checkpoint[In *Tensor | []*Tensor, Out any](f func(In) Out, inputs In, keepProducts bool) (result Out) {
 	if f == nil {
 		native.Fail("Checkpoint: the function is nil")
 	}
@@ -28,13 +39,14 @@ func Checkpoint[In *Tensor | []*Tensor, Out any](f func(In) Out, inputs In) (res
 		list = []*Tensor{any(inputs).(*Tensor)}
 	}
 	again := func(args native.Values) []any {
-		if saved := tensorsAt(args, 0); many {
+		saved := tensorsAt(args, 0)
+		if many {
 			f(any(saved).(In))
 		} else {
 			f(any(saved[0]).(In))
 		}
 		return nil
 	}
-	native.Guarded(recomputedRegion, first, native.Callback(again), list)
+	native.Guarded(recomputedRegion, first, native.Callback(again), list, keepProducts)
 	return result
 }

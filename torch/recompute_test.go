@@ -143,13 +143,76 @@ func TestCheckpointMistakesAreErrors(t *testing.T) {
 }
 
 func TestCheckpointLeaksNothing(t *testing.T) {
-	for _, backward := range []bool{false, true} {
-		assertNoLeak(t, func(captured *[64]byte) {
-			b := block(leaf(32, 32))
-			y := torch.Checkpoint(func(x *torch.Tensor) *torch.Tensor { captured[0]++; return b(x) }, leaf(8, 32))
-			if backward {
-				y.Sum().Backward()
+	for _, recompute := range []func(layer) layer{checkpointed, selective} {
+		for _, backward := range []bool{false, true} {
+			assertNoLeak(t, func(captured *[64]byte) {
+				b := block(leaf(32, 32))
+				y := recompute(func(x *torch.Tensor) *torch.Tensor { captured[0]++; return b(x) })(leaf(8, 32))
+				if backward {
+					y.Sum().Backward()
+				}
+			})
+		}
+	}
+}
+
+func selective(l layer) layer {
+	return func(x *torch.Tensor) *torch.Tensor { return torch.SelectiveCheckpoint(l, x) }
+}
+
+// The function cheats, and doubles its operand when it runs again. That shows in the gradient only if
+// the product is computed again.
+func TestSelectiveCheckpointComputesNoProductTwice(t *testing.T) {
+	for name, product := range map[string]layer{
+		"mm":      func(x *torch.Tensor) *torch.Tensor { return x.MatMul(x) },
+		"addmm":   func(x *torch.Tensor) *torch.Tensor { return aten.Addmm(x, x, x) },
+		"bmm":     func(x *torch.Tensor) *torch.Tensor { return x.Unsqueeze(0).Bmm(x.Unsqueeze(0)) },
+		"baddbmm": func(x *torch.Tensor) *torch.Tensor { return aten.Baddbmm(x, x.Unsqueeze(0), x.Unsqueeze(0)) },
+	} {
+		x, shift := leaf(4, 4), leaf(4)
+		gradient := func(recompute func(layer) layer) *torch.Tensor {
+			runs := 0
+			y := recompute(func(x *torch.Tensor) *torch.Tensor {
+				runs++
+				return product(x.MulScalar(runs)).Add(shift).Sin()
+			})(x)
+			return torch.Grad(tensors{y.Sum()}, tensors{shift})[0]
+		}
+		want := gradient(func(l layer) layer { return l })
+		oracle.Equal(t, want, gradient(selective), name)
+		assert.False(t, want.Equal(gradient(checkpointed)), name)
+	}
+}
+
+func TestSelectiveCheckpointChangesNoBit(t *testing.T) {
+	x, w := leaf(2, 8, 32), leaf(32, 32)
+	var cache *torch.Tensor
+	for name, l := range map[string]layer{
+		"a block":                     block(w),
+		"a product that is written":   func(x *torch.Tensor) *torch.Tensor { return x.MatMul(w).MulScalarInPlace(0.1).Sin() },
+		"inside a full recomputation": checkpointed(selective(block(w))),
+		"around a full recomputation": chain(block(w), checkpointed(block(w)), block(w)),
+		"under autocast": func(x *torch.Tensor) (y *torch.Tensor) {
+			amp.Autocast(torch.CPU, amp.BFloat16, func() { y = x.MatMul(w).Tanh().MatMul(w).Sin() })
+			return y
+		},
+		"a cache that only the first run fills": func(x *torch.Tensor) *torch.Tensor {
+			if cache == nil {
+				torch.NoGrad(func() { cache = x.MatMul(w.T()).Keep() })
 			}
-		})
+			return x.MatMul(w).Sin().Mul(cache).MatMul(w).Sin()
+		},
+	} {
+		run := func(model layer) tensors {
+			cache = nil
+			torch.ManualSeed(1)
+			loss := model(x).Sum()
+			first := torch.Grad(tensors{loss}, tensors{x, w}, torch.RetainGraph())
+			return slices.Concat(first, torch.Grad(tensors{loss}, tensors{x, w}))
+		}
+		want := run(l)
+		for i, got := range run(selective(l)) {
+			oracle.Equal(t, want[i], got, "%s: result %d", name, i)
+		}
 	}
 }

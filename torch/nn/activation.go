@@ -108,4 +108,6 @@ func NewPReLU(slopes int, options ...Option) *PReLU {
 }
 
 // Forward applies the activation.
-func (p *PReLU) Forward(x *torch.Tensor) *torch.Tensor { return aten.PReLU(x, p.Weight) }
+func (p *PReLU) Forward(x *torch.Tensor) *torch.Tensor { return runLayer(p, (*PReLU).forward, x) }
+
+func (p *PReLU) forward(x *torch.Tensor) *torch.Tensor { return aten.PReLU(x, p.Weight) }

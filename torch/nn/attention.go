@@ -44,6 +44,7 @@ func (s *settings) dropout(fallback float64) float64 {
 // MultiheadAttention projects queries, keys and values, attends with several heads, and projects
 // the result.
 type MultiheadAttention struct {
+	Hooks
 	Mode
 	InProjWeight *torch.Tensor // [3 × size, size], or nil if keys or values have another size
 
@@ -116,24 +117,33 @@ func (s *settings) masks() masks {
 	return masks{s.tensor("WithMask"), s.tensor("WithPaddingMask"), setting(s, "WithCausal", false)}
 }
 
+func (m masks) options() []Option {
+	return []Option{WithMask(m.pairs), WithPaddingMask(m.padding), WithCausal(m.causal)}
+}
+
 // Forward attends over [length, batch, features] tensors, whose batch dimension may be left out. It
 // takes [WithCausal], [WithMask] and [WithPaddingMask], which add up. It is PyTorch's forward with
 // need_weights=False.
 func (m *MultiheadAttention) Forward(query, key, value *torch.Tensor, options ...Option) *torch.Tensor {
-	s := settings{of: "MultiheadAttention", options: options}
-	hide := s.masks()
-	s.finish()
-	return m.attend(query, key, value, hide, false)[0]
+	return m.forward(query, key, value, options, false)[0]
 }
 
 // ForwardWithWeights is a slower Forward that also returns each head's attention, as
 // [batch, heads, queries, keys].
 func (m *MultiheadAttention) ForwardWithWeights(query, key, value *torch.Tensor, options ...Option) (output, weights *torch.Tensor) {
-	s := settings{of: "MultiheadAttention", options: options}
-	hide := s.masks()
-	s.finish()
-	results := m.attend(query, key, value, hide, true)
+	results := m.forward(query, key, value, options, true)
+	checkAllOutputs("MultiheadAttention", results)
 	return results[0], results[1]
+}
+
+func (m *MultiheadAttention) forward(query, key, value *torch.Tensor, options []Option, needWeights bool) tensors {
+	return runLayerAll(m, tensors{query, key, value}, options, func(in tensors, options []Option) tensors {
+		s := settings{of: "MultiheadAttention", options: options}
+		hide := s.masks()
+		s.finish()
+		results := m.attend(in[0], in[1], in[2], hide, needWeights)
+		return results[:]
+	})
 }
 
 // extent is the size of one call.
@@ -221,7 +231,8 @@ func (m *MultiheadAttention) attend(query, key, value *torch.Tensor, hide masks,
 			}
 			return [2]*torch.Tensor{output, weights}
 		}
-		if output = output.View(e.queries, e.batch, output.Size(1)); m.batchFirst {
+		output = output.View(e.queries, e.batch, output.Size(1))
+		if m.batchFirst {
 			output = output.Transpose(1, 0)
 		}
 		return [2]*torch.Tensor{output, weights}

@@ -9,7 +9,8 @@ import (
 
 // Clone returns a copy of a model with parameters, buffers and modes of its own, and no gradients.
 // What was tied stays tied within the copy. Other fields, and those tagged "-", are copied as an
-// assignment would.
+// assignment would. Wrappers are cloned too, except those that a run attached, such as SyncBatchNorm:
+// the copy of a prepared model is local to its rank.
 func Clone[Model any](model Model) Model {
 	survey(model) // refuses what a copy would silently share
 	c := cloner{map[tree.Place]reflect.Value{}, handles{}}
@@ -33,6 +34,9 @@ func (c cloner) separate(v reflect.Value, _ string) {
 	at, refers := tree.PlaceOf(v)
 	known, copied := c.copies[at]
 	switch {
+	case v.Type() == hooksType:
+		h := v.Addr().Interface().(*Hooks)
+		h.chain = c.chain(h.chain)
 	case v.Kind() == reflect.Struct:
 		for _, f := range fieldsOf(v.Type()) {
 			if !f.hidden {
@@ -55,6 +59,20 @@ func (c cloner) separate(v reflect.Value, _ string) {
 	}
 }
 
+func (c cloner) chain(original *chain) *chain {
+	module := original.module
+	c.separate(reflect.ValueOf(&module).Elem(), "")
+	var links []*link
+	for _, l := range original.links {
+		if l.cloned {
+			copied := *l
+			c.separate(reflect.ValueOf(&copied.wrapper).Elem(), "")
+			links = append(links, &copied)
+		}
+	}
+	return newChain(module, links)
+}
+
 // pair records a shallow copy, so that pointers to the original, or to a field or element in it, lead
 // to the copy's.
 func (c cloner) pair(original, copied reflect.Value) {
@@ -66,6 +84,11 @@ func (c cloner) pair(original, copied reflect.Value) {
 	}
 	if original.Kind() != reflect.Pointer {
 		return
+	}
+	if keepsHooksAside[original.Type().Elem()] {
+		if wrappers := chainOf(original.Interface().(hooked)); wrappers != nil {
+			copied.Interface().(hooked).hooks(true).chain = c.chain(wrappers)
+		}
 	}
 	original, copied = original.Elem(), copied.Elem()
 	if original.Kind() == reflect.Array {

@@ -2,7 +2,9 @@ package nn_test
 
 import (
 	"fmt"
+	"reflect"
 	"runtime/debug"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -118,32 +120,65 @@ func (c comparison) run(t *testing.T) {
 
 	// First weights hide mistakes: many are 0 or 1, and stacked layers are equal.
 	py.Run("for t in m.parameters(): t.data += torch.randn_like(t) / 8", nil)
-	require.NoError(t, nn.LoadStateDict(model, py.Dict("m.state_dict()")))
 	x := py.Tensors("x")
 	for i, input := range x {
 		input.SetRequiresGrad(want.NeedGrad[i])
 	}
-	for _, training := range []bool{true, true, false} {
-		py.Run("results = step(m, x, lambda: "+c.call+", training)", oracle.Vars{"training": training})
-		if got := c.step(model, x, training); torch.Kernels() == torch.KernelsPyTorch {
-			oracle.EqualDicts(t, py.Dict("results"), got)
-		} else {
-			oracle.CloseDicts(t, py.Dict("results"), got, 1e-4)
+	check := func(modes ...bool) {
+		require.NoError(t, nn.LoadStateDict(model, py.Dict("m.state_dict()")))
+		for _, training := range modes {
+			py.Run("results = step(m, x, lambda: "+c.call+", training)", oracle.Vars{"training": training})
+			got := c.step(model, x, training)
+			if torch.Kernels() == torch.KernelsPyTorch {
+				oracle.EqualDicts(t, py.Dict("results"), got)
+			} else {
+				oracle.CloseDicts(t, py.Dict("results"), got, 1e-4)
+			}
+		}
+		nn.Train(model)
+		requireNoLeak(t, func() {
+			for _, y := range c.forward(model, x) {
+				y.Free()
+			}
+		})
+		for _, input := range x {
+			require.NotPanics(t, func() { input.Shape() }, "an input was freed")
 		}
 	}
-	nn.Train(model)
-	requireNoLeak(t, func() {
-		for _, y := range c.forward(model, x) {
-			y.Free()
+	check(true, true, false)
+
+	// Every layer runs its wrappers, and neither they nor recomputation change a result.
+	for _, keepProducts := range []bool{false, true} {
+		idle, remove := wrapAllLayers(model, keepProducts)
+		check(true)
+		require.Empty(t, idle, "these layers did not run their wrappers")
+		remove()
+	}
+}
+
+// wrapAllLayers recomputes each of package nn's structs in a model. idle holds those that have not run.
+func wrapAllLayers(model any, keepProducts bool) (idle map[any]bool, remove func()) {
+	idle = map[any]bool{}
+	var removals []func()
+	for _, module := range nn.Modules(model) {
+		if kind := reflect.TypeOf(module); kind.Kind() != reflect.Pointer || !strings.HasSuffix(kind.Elem().PkgPath(), "/nn") {
+			continue
 		}
-	})
-	for _, input := range x {
-		require.NotPanics(t, func() { input.Shape() }, "an input was freed")
+		idle[module] = true
+		removals = append(removals,
+			nn.OnForward(module, "", func(string, *torch.Tensor, *torch.Tensor) { delete(idle, module) }),
+			nn.Recompute(module, "", nn.WithKeepProducts(keepProducts)))
+	}
+	return idle, func() {
+		for _, remove := range removals {
+			remove()
+		}
 	}
 }
 
 func (c comparison) step(model any, x tensors, training bool) map[string]*torch.Tensor {
-	if nn.Eval(model); training {
+	nn.Eval(model)
+	if training {
 		nn.Train(model)
 	}
 	torch.ManualSeed(5)
@@ -156,7 +191,8 @@ func (c comparison) step(model any, x tensors, training bool) map[string]*torch.
 	}
 	for i, input := range x {
 		key := fmt.Sprint("gradient of input ", i)
-		if results[key] = nil; input.RequiresGrad() {
+		results[key] = nil
+		if input.RequiresGrad() {
 			keys, leaves = append(keys, key), append(leaves, input)
 		}
 	}

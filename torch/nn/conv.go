@@ -13,6 +13,7 @@ import (
 // The plain ones also take [WithSamePadding] and [WithPaddingMode], and the transposed ones
 // [WithOutputPadding].
 type Conv struct {
+	Hooks
 	Weight *torch.Tensor // [out, in/groups, kernel...], or transposed [in, out/groups, kernel...]
 	Bias   *torch.Tensor // [out], or nil
 
@@ -115,6 +116,10 @@ var (
 
 // Forward convolves x, whose batch dimension may be left out.
 func (c *Conv) Forward(x *torch.Tensor) *torch.Tensor {
+	return runLayer(c, (*Conv).forward, x)
+}
+
+func (c *Conv) forward(x *torch.Tensor) *torch.Tensor {
 	rank := len(c.stride)
 	if rank == 0 {
 		notConstructed("Conv")

@@ -8,6 +8,7 @@ import (
 
 // Dropout zeroes random parts of its input in training mode, and scales the rest by 1/(1-P).
 type Dropout struct {
+	Hooks
 	Mode
 	P float64
 
@@ -27,6 +28,10 @@ func NewChannelDropout(p float64) *Dropout {
 
 // Forward draws from the default generator of x's device.
 func (d *Dropout) Forward(x *torch.Tensor) *torch.Tensor {
+	return runLayer(d, (*Dropout).forward, x)
+}
+
+func (d *Dropout) forward(x *torch.Tensor) *torch.Tensor {
 	if d.channels {
 		return aten.FeatureDropout(x, d.P, d.Training())
 	}

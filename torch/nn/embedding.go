@@ -45,6 +45,7 @@ func (l *lookup) limitNorm(weight, indices *torch.Tensor) {
 
 // Embedding looks up rows of a table.
 type Embedding struct {
+	Hooks
 	Weight *torch.Tensor // [count, size]
 
 	lookup lookup
@@ -66,6 +67,10 @@ func (e *Embedding) Sparse() bool { return e.lookup.sparse }
 
 // Forward maps integer indices of shape [...] to rows of shape [..., size].
 func (e *Embedding) Forward(indices *torch.Tensor) *torch.Tensor {
+	return runLayer(e, (*Embedding).forward, indices)
+}
+
+func (e *Embedding) forward(indices *torch.Tensor) *torch.Tensor {
 	l := &e.lookup
 	l.limitNorm(e.Weight, indices)
 	padding := l.padding
@@ -77,6 +82,7 @@ func (e *Embedding) Forward(indices *torch.Tensor) *torch.Tensor {
 
 // EmbeddingBag looks up bags of rows and combines each, without holding the rows in between.
 type EmbeddingBag struct {
+	Hooks
 	Weight *torch.Tensor // [count, size]
 
 	lookup     lookup
@@ -114,6 +120,12 @@ func (e *EmbeddingBag) Sparse() bool { return e.lookup.sparse }
 // Forward returns [bags, size]. Indices are [bags, length] with nil offsets, or flat with the offset
 // at which each bag starts. A sum takes [WithWeight], of the indices' shape.
 func (e *EmbeddingBag) Forward(indices, offsets *torch.Tensor, options ...Option) *torch.Tensor {
+	return runLayerAll(e, tensors{indices, offsets}, options, func(in tensors, options []Option) tensors {
+		return tensors{e.forward(in[0], in[1], options)}
+	})[0]
+}
+
+func (e *EmbeddingBag) forward(indices, offsets *torch.Tensor, options []Option) *torch.Tensor {
 	s := settings{of: "EmbeddingBag", options: options}
 	weights, shape := s.tensor("WithWeight"), indices.Shape()
 	s.finish()

@@ -15,6 +15,9 @@ var (
 	tensorType      = reflect.TypeFor[*torch.Tensor]()
 	namedTensorType = reflect.TypeFor[[]torch.NamedTensor]()
 	modeType        = reflect.TypeFor[Mode]()
+	hooksType       = reflect.TypeFor[Hooks]()
+	hookedType      = reflect.TypeFor[hooked]()
+	layerType       = reflect.TypeFor[Layer]()
 )
 
 // role is what a tensor is to its model. A field passes its role on to all that it holds.
@@ -108,6 +111,9 @@ func snakeCase(name string) string {
 // state looks for what a model must not lose sight of: tensors and modes.
 var state = tree.Search{
 	Target: func(t reflect.Type) (tree.Presence, bool) {
+		if t == hooksType {
+			return tree.Possible, true
+		}
 		return tree.Declared, t == tensorType.Elem() || t == modeType
 	},
 	Ignore: isIgnored,

@@ -3,20 +3,16 @@ package nn
 import (
 	"math"
 
-	"github.com/gallop-ml/gallop/internal/hook"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 )
 
 // Linear computes x·Weightᵀ + Bias over the last dimension.
 type Linear struct {
+	Hooks
 	Weight *torch.Tensor // [out, in]
 	Bias   *torch.Tensor // [out], or nil
-
-	hook hook.Linear
 }
-
-func init() { hook.SetLinear = func(layer any, h hook.Linear) { layer.(*Linear).hook = h } }
 
 // NewLinear returns a layer from in features to out. It takes [WithBias].
 func NewLinear(in, out int, options ...Option) *Linear {
@@ -53,9 +49,10 @@ func product(sizes []int) int {
 
 // Forward maps [..., in] to [..., out].
 func (l *Linear) Forward(x *torch.Tensor) *torch.Tensor {
-	if l.hook != nil {
-		return l.hook(x, l.Weight, l.Bias)
-	}
+	return runLayer(l, (*Linear).forward, x)
+}
+
+func (l *Linear) forward(x *torch.Tensor) *torch.Tensor {
 	return linear(x, l.Weight, l.Bias)
 }
 

@@ -47,7 +47,12 @@ func Buffers(model any) []torch.NamedTensor {
 func Modules(model any) iter.Seq2[string, any] {
 	modules := survey(model).modules
 	return func(yield func(string, any) bool) {
+		seen := map[any]bool{}
 		for _, m := range modules {
+			if seen[m.identity()] {
+				continue
+			}
+			seen[m.identity()] = true
 			if !yield(m.name, m.module) {
 				return
 			}

@@ -11,7 +11,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/gallop-ml/gallop/internal/hook"
 	"github.com/gallop-ml/gallop/internal/testing/oracle"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
@@ -286,26 +285,6 @@ func TestFreezingAndCounting(t *testing.T) {
 	nn.Unfreeze(codes)
 	assert.Equal(t, nn.ParameterCount{Total: 4}, nn.CountParameters(codes))
 	assert.Equal(t, "0 of 0 parameters are trainable (0%)", nn.CountParameters(nn.NewDropout(0)).String())
-}
-
-func TestHooksReplaceTheArithmetic(t *testing.T) {
-	x, linear, norm := torch.Randn([]int{1, 2}), nn.NewLinear(2, 2), nn.NewBatchNorm(2, nn.WithCumulativeAverage())
-	plain := linear.Forward(x)
-	hook.SetLinear(linear, func(x, _, bias *torch.Tensor) *torch.Tensor { return x.Add(bias) })
-	oracle.Equal(t, x.Add(linear.Bias), linear.Forward(x))
-	hook.SetLinear(linear, nil)
-	oracle.Equal(t, plain, linear.Forward(x))
-
-	var momenta []float64
-	hook.SetBatchNorm(norm, func(x, _, _, _, _ *torch.Tensor, momentum, _ float64) *torch.Tensor {
-		momenta = append(momenta, momentum)
-		return x.Neg()
-	})
-	oracle.Equal(t, x.Neg(), norm.Forward(x), "one sample is enough, as other ranks may have more")
-	norm.Forward(x)
-	nn.Eval(norm)
-	oracle.Close(t, x, norm.Forward(x), 1e-4)
-	assert.Equal(t, []float64{1, 0.5}, momenta)
 }
 
 func TestSparseWeightsCanBeFound(t *testing.T) {

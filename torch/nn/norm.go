@@ -3,7 +3,6 @@ package nn
 import (
 	"math"
 
-	"github.com/gallop-ml/gallop/internal/hook"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 )
@@ -18,6 +17,7 @@ var (
 // BatchNorm normalises each channel over the batch and any further dimensions. It stands for
 // PyTorch's BatchNorm1d, 2d and 3d.
 type BatchNorm struct {
+	Hooks
 	Mode
 	Weight, Bias *torch.Tensor // [channels], or nil
 
@@ -28,10 +28,7 @@ type BatchNorm struct {
 	channels      int
 	momentum, eps float64
 	cumulative    bool
-	hook          hook.BatchNorm
 }
-
-func init() { hook.SetBatchNorm = func(layer any, h hook.BatchNorm) { layer.(*BatchNorm).hook = h } }
 
 // NewBatchNorm returns a layer for [batch, channels, ...] inputs. It takes [WithEps] (1e-5),
 // [WithMomentum], [WithCumulativeAverage], [WithTrackRunningStats], [WithAffine] and [WithBias].
@@ -73,22 +70,35 @@ func (s *settings) eps(fallback float64) float64 {
 
 // Forward normalises x. In training mode it uses the batch's statistics, and updates the running ones.
 func (b *BatchNorm) Forward(x *torch.Tensor) *torch.Tensor {
-	shape, training := shapeWithChannels("BatchNorm", x, b.channels), b.Training()
-	hooked, ownStats := training && b.hook != nil, training || b.RunningMean == nil
-	if ownStats && !hooked && product(shape) == b.channels {
+	return runLayer(b, (*BatchNorm).forward, x)
+}
+
+func (b *BatchNorm) forward(x *torch.Tensor) *torch.Tensor {
+	shape := shapeWithChannels("BatchNorm", x, b.channels)
+	ownStats := b.Training() || b.RunningMean == nil
+	if ownStats && product(shape) == b.channels {
 		native.Fail("BatchNorm: an input of shape %v has one value a channel, and so no variance: use a larger batch, or Eval", shape)
 	}
-	momentum := b.momentum
-	if training && b.NumBatchesTracked != nil {
-		b.NumBatchesTracked.AddScalarInPlace(1)
-		if b.cumulative {
-			momentum = 1 / b.NumBatchesTracked.Item()
-		}
-	}
-	if hooked {
-		return b.hook(x, b.Weight, b.Bias, b.RunningMean, b.RunningVar, momentum, b.eps)
-	}
+	momentum := b.count()
 	return call(opBatchNorm, x, b.Weight, b.Bias, b.RunningMean, b.RunningVar, ownStats, momentum, b.eps, true)
+}
+
+// CountBatch is for a [Wrapper] that replaces the layer's arithmetic, as SyncBatchNorm does. It checks
+// x's shape, counts the batch if the layer is training, and returns the settings to normalise it with.
+func (b *BatchNorm) CountBatch(x *torch.Tensor) (momentum, eps float64) {
+	shapeWithChannels("BatchNorm", x, b.channels)
+	return b.count(), b.eps
+}
+
+func (b *BatchNorm) count() (momentum float64) {
+	if !b.Training() || b.NumBatchesTracked == nil {
+		return b.momentum
+	}
+	b.NumBatchesTracked.AddScalarInPlace(1)
+	if b.cumulative {
+		return 1 / b.NumBatchesTracked.Item()
+	}
+	return b.momentum
 }
 
 func shapeWithChannels(layer string, x *torch.Tensor, channels int) []int {
@@ -104,6 +114,7 @@ func shapeWithChannels(layer string, x *torch.Tensor, channels int) []int {
 
 // LayerNorm gives the last dimensions a mean of 0 and a variance of 1.
 type LayerNorm struct {
+	Hooks
 	Weight, Bias *torch.Tensor // or nil
 
 	shape []int
@@ -127,6 +138,10 @@ func (s *settings) normalizedShape(shape []int) []int {
 
 // Forward normalises x.
 func (l *LayerNorm) Forward(x *torch.Tensor) *torch.Tensor {
+	return runLayer(l, (*LayerNorm).forward, x)
+}
+
+func (l *LayerNorm) forward(x *torch.Tensor) *torch.Tensor {
 	if l.shape == nil {
 		notConstructed("LayerNorm")
 	}
@@ -135,6 +150,7 @@ func (l *LayerNorm) Forward(x *torch.Tensor) *torch.Tensor {
 
 // RMSNorm divides the last dimensions by their root mean square.
 type RMSNorm struct {
+	Hooks
 	Weight *torch.Tensor // or nil
 
 	shape []int
@@ -159,6 +175,10 @@ func NewRMSNorm[S Size](shape S, options ...Option) *RMSNorm {
 
 // Forward normalises x.
 func (r *RMSNorm) Forward(x *torch.Tensor) *torch.Tensor {
+	return runLayer(r, (*RMSNorm).forward, x)
+}
+
+func (r *RMSNorm) forward(x *torch.Tensor) *torch.Tensor {
 	if r.shape == nil {
 		notConstructed("RMSNorm")
 	}
@@ -168,6 +188,7 @@ func (r *RMSNorm) Forward(x *torch.Tensor) *torch.Tensor {
 // GroupNorm normalises each sample over groups of channels. With as many groups as channels, it is
 // instance normalisation.
 type GroupNorm struct {
+	Hooks
 	Weight, Bias *torch.Tensor // [channels], or nil
 
 	groups, channels int
@@ -189,6 +210,10 @@ func NewGroupNorm(groups, channels int, options ...Option) *GroupNorm {
 
 // Forward normalises x.
 func (g *GroupNorm) Forward(x *torch.Tensor) *torch.Tensor {
+	return runLayer(g, (*GroupNorm).forward, x)
+}
+
+func (g *GroupNorm) forward(x *torch.Tensor) *torch.Tensor {
 	shapeWithChannels("GroupNorm", x, g.channels)
 	return call(opGroupNorm, x, g.groups, g.Weight, g.Bias, g.eps)
 }

@@ -23,6 +23,19 @@ func WithBias(on bool) Option { return Option{"WithBias", on} }
 // lists them in skipped, unless that is nil.
 func WithLenient(skipped *Skipped) Option { return Option{"WithLenient", skipped} }
 
+// WithInnermost puts a wrapper inside all those without this option, whenever they are attached. It is
+// for one that replaces a module's arithmetic and does not call next, as fp8 does. Attaching an equal
+// one again changes nothing.
+func WithInnermost(on bool) Option { return Option{"WithInnermost", on} }
+
+// WithCloned says whether [Clone] copies a wrapper, as it does by default. Turn it off for one that
+// belongs to a run rather than to the model, such as one that talks to other ranks.
+func WithCloned(on bool) Option { return Option{"WithCloned", on} }
+
+// WithKeepProducts makes [Recompute] keep the results of matrix products, as
+// torch.SelectiveCheckpoint does.
+func WithKeepProducts(on bool) Option { return Option{"WithKeepProducts", on} }
+
 // WithStride sets a window's step: one size, or one for each dimension. The default is 1 for a
 // convolution, and the window's size for pooling.
 func WithStride(sizes ...int) Option { return Option{"WithStride", sizes} }

@@ -11,11 +11,16 @@ import (
 // the maximum also take [WithDilation], and those for the average [WithCountIncludePad]. The
 // adaptive ones choose their windows so that the output has the given size.
 type Pool struct {
+	Hooks
 	apply func(x *torch.Tensor) *torch.Tensor
 }
 
 // Forward pools x, whose batch dimension may be left out.
 func (p *Pool) Forward(x *torch.Tensor) *torch.Tensor {
+	return runLayer(p, (*Pool).forward, x)
+}
+
+func (p *Pool) forward(x *torch.Tensor) *torch.Tensor {
 	if p.apply == nil {
 		notConstructed("Pool")
 	}
@@ -121,7 +126,7 @@ func newMaxPool(name string, rank int, kernel []int, options []Option) *Pool {
 	s := settings{of: name, options: options}
 	w, dilation := s.window(rank, kernel), s.sizes("WithDilation", rank, 1, 1)
 	s.finish()
-	return &Pool{func(x *torch.Tensor) *torch.Tensor {
+	return &Pool{apply: func(x *torch.Tensor) *torch.Tensor {
 		for i, step := range dilation {
 			// A window that skips the whole input makes libtorch's backward write out of bounds.
 			if step > 1 && w.padding[i] > 0 && x.Size(i-rank) < step {
@@ -136,14 +141,14 @@ func newAvgPool(name string, rank int, kernel []int, options []Option) *Pool {
 	s := settings{of: name, options: options}
 	w, countPadding := s.window(rank, kernel), setting(&s, "WithCountIncludePad", true)
 	s.finish()
-	return &Pool{func(x *torch.Tensor) *torch.Tensor {
+	return &Pool{apply: func(x *torch.Tensor) *torch.Tensor {
 		return call(opAvgPool[rank], x, w.kernel, w.stride, w.padding, w.ceilMode, countPadding)
 	}}
 }
 
 func newAdaptivePool(name string, ops [4]*native.Func, rank int, output []int) *Pool {
 	output = (&settings{of: name}).spread(rank, 1, "the output", output)
-	return &Pool{func(x *torch.Tensor) *torch.Tensor {
+	return &Pool{apply: func(x *torch.Tensor) *torch.Tensor {
 		// The maximum also returns its indices.
 		return torch.Tidy(func() *torch.Tensor { return (*torch.Tensor)(ops[rank].Call(x, output).Tensor(0)) })
 	}}

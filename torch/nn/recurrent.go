@@ -11,6 +11,7 @@ import (
 
 // LSTM is a stack of long short-term memory layers.
 type LSTM struct {
+	Hooks
 	Mode
 	Weights []torch.NamedTensor // weight_ih_l0, weight_hh_l0, bias_ih_l0 and so on
 
@@ -34,13 +35,16 @@ func NewLSTM(in, hidden int, options ...Option) *LSTM {
 // last layer's output at each step, and the final states. The states h and c are
 // [layers × directions, batch, hidden], or nil for zeros. It takes [WithLengths].
 func (l *LSTM) Forward(x, h, c *torch.Tensor, options ...Option) (output, lastH, lastC *torch.Tensor) {
-	s := settings{of: "LSTM", options: options}
-	results := l.recurrence.run(&s, l.Weights, l.Training(), x, h, c)
+	results := runLayerAll(l, tensors{x, h, c}, options, func(in tensors, options []Option) tensors {
+		return l.recurrence.run(&settings{of: "LSTM", options: options}, l.Weights, l.Training(), in[0], in[1], in[2])
+	})
+	checkAllOutputs("LSTM", results)
 	return results[0], results[1], results[2]
 }
 
 // GRU is a stack of gated recurrent layers.
 type GRU struct {
+	Hooks
 	Mode
 	Weights []torch.NamedTensor // weight_ih_l0, weight_hh_l0, bias_ih_l0 and so on
 
@@ -57,8 +61,10 @@ func NewGRU(in, hidden int, options ...Option) *GRU {
 
 // Forward is [LSTM.Forward] with one state.
 func (g *GRU) Forward(x, h *torch.Tensor, options ...Option) (output, lastH *torch.Tensor) {
-	s := settings{of: "GRU", options: options}
-	results := g.recurrence.run(&s, g.Weights, g.Training(), x, h)
+	results := runLayerAll(g, tensors{x, h}, options, func(in tensors, options []Option) tensors {
+		return g.recurrence.run(&settings{of: "GRU", options: options}, g.Weights, g.Training(), in[0], in[1])
+	})
+	checkAllOutputs("GRU", results)
 	return results[0], results[1]
 }
 

@@ -44,11 +44,15 @@ func NewSequential(layers ...Layer) *Sequential { return &Sequential{slices.Clon
 // Forward runs each layer in a scope, and frees its output as soon as the next has used it. A layer
 // that stores a tensor for later must Keep it.
 func (s *Sequential) Forward(x *torch.Tensor) *torch.Tensor {
-	return distinctFrom(x, chain(s.Layers, x))
+	return runLayer(s, (*Sequential).forward, x)
 }
 
-// chain nests scopes, and does not call Free, because a layer may return a tensor that it still owns.
-func chain(layers []Layer, x *torch.Tensor) *torch.Tensor {
+func (s *Sequential) forward(x *torch.Tensor) *torch.Tensor {
+	return distinctFrom(x, inSequence(s.Layers, x))
+}
+
+// inSequence nests scopes, and does not call Free, because a layer may return a tensor that it still owns.
+func inSequence(layers []Layer, x *torch.Tensor) *torch.Tensor {
 	last := len(layers) - 1
 	if last < 0 {
 		return x
@@ -56,5 +60,5 @@ func chain(layers []Layer, x *torch.Tensor) *torch.Tensor {
 	if layers[last] == nil {
 		native.Fail("Sequential: layer %d is nil", last)
 	}
-	return torch.Tidy(func() *torch.Tensor { return layers[last].Forward(chain(layers[:last], x)) })
+	return torch.Tidy(func() *torch.Tensor { return layers[last].Forward(inSequence(layers[:last], x)) })
 }

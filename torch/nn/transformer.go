@@ -59,15 +59,16 @@ func residual(x *torch.Tensor, normFirst bool, norm *LayerNorm, drop *Dropout, b
 }
 
 func selfAttention(m *MultiheadAttention, hide masks) Func {
-	return func(x *torch.Tensor) *torch.Tensor { return m.attend(x, x, x, hide, false)[0] }
+	return func(x *torch.Tensor) *torch.Tensor { return m.Forward(x, x, x, hide.options()...) }
 }
 
 func feedForward(layers ...Layer) Func {
-	return func(x *torch.Tensor) *torch.Tensor { return chain(layers, x) }
+	return func(x *torch.Tensor) *torch.Tensor { return inSequence(layers, x) }
 }
 
 // TransformerEncoderLayer is self-attention and a feed-forward block, each with a residual connection.
 type TransformerEncoderLayer struct {
+	Hooks
 	SelfAttn           *MultiheadAttention
 	Linear1            *Linear
 	Dropout            *Dropout
@@ -94,6 +95,12 @@ func NewTransformerEncoderLayer(size, heads int, options ...Option) *Transformer
 
 // Forward takes the shapes and options of [MultiheadAttention.Forward].
 func (l *TransformerEncoderLayer) Forward(x *torch.Tensor, options ...Option) *torch.Tensor {
+	return runLayerAll(l, tensors{x}, options, func(in tensors, options []Option) tensors {
+		return tensors{l.forward(in[0], options)}
+	})[0]
+}
+
+func (l *TransformerEncoderLayer) forward(x *torch.Tensor, options []Option) *torch.Tensor {
 	s := settings{of: "TransformerEncoderLayer", options: options}
 	hide := s.masks()
 	s.finish()
@@ -104,6 +111,7 @@ func (l *TransformerEncoderLayer) Forward(x *torch.Tensor, options ...Option) *t
 
 // TransformerDecoderLayer is a [TransformerEncoderLayer] that also attends to an encoder's output.
 type TransformerDecoderLayer struct {
+	Hooks
 	SelfAttn, MultiheadAttn      *MultiheadAttention
 	Linear1                      *Linear
 	Dropout                      *Dropout
@@ -131,13 +139,19 @@ func NewTransformerDecoderLayer(size, heads int, options ...Option) *Transformer
 // Forward takes [WithCausal], [WithMask] and [WithPaddingMask] for x, and [WithMemoryMask] and
 // [WithMemoryPaddingMask] for the memory. As in PyTorch, it is not causal unless told to be.
 func (l *TransformerDecoderLayer) Forward(x, memory *torch.Tensor, options ...Option) *torch.Tensor {
+	return runLayerAll(l, tensors{x, memory}, options, func(in tensors, options []Option) tensors {
+		return tensors{l.forward(in[0], in[1], options)}
+	})[0]
+}
+
+func (l *TransformerDecoderLayer) forward(x, memory *torch.Tensor, options []Option) *torch.Tensor {
 	s := settings{of: "TransformerDecoderLayer", options: options}
 	hide, hideMemory := s.masks(), masks{pairs: s.tensor("WithMemoryMask"), padding: s.tensor("WithMemoryPaddingMask")}
 	s.finish()
 	x = residual(x, l.normFirst, l.Norm1, l.Dropout1, selfAttention(l.SelfAttn, hide))
 	defer x.Free()
 	x = residual(x, l.normFirst, l.Norm2, l.Dropout2, func(x *torch.Tensor) *torch.Tensor {
-		return l.MultiheadAttn.attend(x, memory, memory, hideMemory, false)[0]
+		return l.MultiheadAttn.Forward(x, memory, memory, hideMemory.options()...)
 	})
 	defer x.Free()
 	return residual(x, l.normFirst, l.Norm3, l.Dropout3, feedForward(l.Linear1, l.Activation, l.Dropout, l.Linear2))
@@ -157,9 +171,10 @@ func NewTransformerEncoder(layer *TransformerEncoderLayer, count int, norm Layer
 
 // Forward passes its options to each layer.
 func (e *TransformerEncoder) Forward(x *torch.Tensor, options ...Option) *torch.Tensor {
-	return runStack(x, e.Layers, e.Norm, func(l *TransformerEncoderLayer, x *torch.Tensor) *torch.Tensor {
-		return l.Forward(x, options...)
-	})
+	return runLayerAll(e, tensors{x}, options, func(in tensors, options []Option) tensors {
+		each := func(l *TransformerEncoderLayer, x *torch.Tensor) *torch.Tensor { return l.Forward(x, options...) }
+		return tensors{runStack(in[0], e.Layers, e.Norm, each)}
+	})[0]
 }
 
 // TransformerDecoder is a stack of decoder layers.
@@ -175,9 +190,12 @@ func NewTransformerDecoder(layer *TransformerDecoderLayer, count int, norm Layer
 
 // Forward passes the memory and its options to each layer.
 func (d *TransformerDecoder) Forward(x, memory *torch.Tensor, options ...Option) *torch.Tensor {
-	return runStack(x, d.Layers, d.Norm, func(l *TransformerDecoderLayer, x *torch.Tensor) *torch.Tensor {
-		return l.Forward(x, memory, options...)
-	})
+	return runLayerAll(d, tensors{x, memory}, options, func(in tensors, options []Option) tensors {
+		each := func(l *TransformerDecoderLayer, x *torch.Tensor) *torch.Tensor {
+			return l.Forward(x, in[1], options...)
+		}
+		return tensors{runStack(in[0], d.Layers, d.Norm, each)}
+	})[0]
 }
 
 func clones[L any](name string, layer L, count int) []L {
@@ -194,7 +212,8 @@ func runStack[L any](x *torch.Tensor, layers []L, norm Layer, forward func(L, *t
 		y := x
 		for i, layer := range layers {
 			input := y
-			if y = forward(layer, input); i > 0 {
+			y = forward(layer, input)
+			if i > 0 {
 				input.Free()
 			}
 		}

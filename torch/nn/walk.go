@@ -13,11 +13,12 @@ import (
 // inventory is all that a model holds, in PyTorch's order.
 type inventory struct {
 	tensors []entry       // a tied one under each of its names
-	modules []namedModule // each once
+	modules []namedModule // a shared one under each of its names
 	modes   []*Mode
 
+	funcVariables map[string]reflect.Value // those of type Layer that hold a Func, by path
+
 	open    []tree.Place // the path to the current value, which ends cycles
-	yielded map[tree.Place]bool
 	keys    map[string]bool
 	handles handles
 }
@@ -32,11 +33,26 @@ type namedModule struct {
 	module any
 }
 
+// identity is equal for the entries of one module.
+func (m namedModule) identity() any {
+	if reflect.TypeOf(m.module).Kind() == reflect.Pointer {
+		return m.module
+	}
+	return new(int) // a value is nobody else's
+}
+
 // node is a value on the way to tensors.
 type node struct {
 	value reflect.Value
 	path  string
 	role  role
+
+	wrapper bool // it is part of its module, and not a module itself
+}
+
+// at returns a node that inherits n's role.
+func (n node) at(key string, value reflect.Value) node {
+	return node{value: value, path: join(n.path, key), role: n.role}
 }
 
 func survey(model any) *inventory {
@@ -47,8 +63,10 @@ func survey(model any) *inventory {
 	if root.IsNil() {
 		native.Fail("nn: the model is a nil %T", model)
 	}
-	inv := &inventory{yielded: map[tree.Place]bool{}, keys: map[string]bool{}, handles: handles{}}
-	inv.addModule(root.Elem(), "")
+	inv := &inventory{funcVariables: map[string]reflect.Value{}, keys: map[string]bool{}, handles: handles{}}
+	if !isModule(root.Type().Elem()) {
+		inv.addModule(root.Elem(), "")
+	}
 	inv.visit(node{value: root})
 	return inv
 }
@@ -71,7 +89,7 @@ func (inv *inventory) visit(n node) {
 		return
 	case namedTensorType:
 		for _, named := range v.Interface().([]torch.NamedTensor) {
-			inv.visit(node{reflect.ValueOf(named.Tensor), join(n.path, named.Name), n.role})
+			inv.visit(n.at(named.Name, reflect.ValueOf(named.Tensor)))
 		}
 		return
 	}
@@ -81,7 +99,10 @@ func (inv *inventory) visit(n node) {
 	}
 	switch v.Kind() {
 	case reflect.Pointer, reflect.Interface:
-		inv.visit(node{v.Elem(), n.path, n.role})
+		if v.Type() == layerType && v.CanSet() && v.Elem().Kind() == reflect.Func {
+			inv.funcVariables[n.path] = v
+		}
+		inv.visit(n.at("", v.Elem()))
 	case reflect.Func:
 		if !v.IsNil() && isModule(v.Type()) {
 			inv.addModule(v, n.path)
@@ -95,7 +116,7 @@ func (inv *inventory) visit(n node) {
 	case reflect.Slice, reflect.Array:
 		if worthVisiting(v.Type().Elem()) {
 			for i := range v.Len() {
-				inv.visit(node{v.Index(i), join(n.path, strconv.Itoa(i)), n.role})
+				inv.visit(n.at(strconv.Itoa(i), v.Index(i)))
 			}
 		}
 	case reflect.Map:
@@ -142,11 +163,18 @@ func (inv *inventory) visitOwn(n node, parts []node) []node {
 		inv.modes = append(inv.modes, (*Mode)(n.value.Addr().UnsafePointer()))
 		return parts
 	}
-	if isModule(t) {
+	if t == hooksType {
+		return appendWrappers(parts, n, (*chain)(n.value.Field(0).UnsafePointer()))
+	}
+	if isModule(t) && !n.wrapper {
 		inv.addModule(n.value, n.path)
 	}
+	if keepsHooksAside[t] && n.value.CanAddr() {
+		parts = appendWrappers(parts, n, chainOf(reflect.NewAt(t, n.value.Addr().UnsafePointer()).Interface().(hooked)))
+	}
 	for _, f := range fieldsOf(t) {
-		part := node{n.value.Field(f.index), join(n.path, f.key), max(n.role, f.role)}
+		part := n.at(f.key, n.value.Field(f.index))
+		part.role = max(n.role, f.role)
 		switch of := part.value.Type(); {
 		case f.hidden:
 			if holdsState(part.value, f.pkg) {
@@ -156,10 +184,20 @@ func (inv *inventory) visitOwn(n node, parts []node) []node {
 		case of == tensorType || of == namedTensorType && f.key == "":
 			inv.visit(part)
 		case f.embedded:
-			parts = inv.visitOwn(node{reflect.Indirect(part.value), part.path, part.role}, parts)
+			parts = inv.visitOwn(part.at("", reflect.Indirect(part.value)), parts)
 		default:
 			parts = append(parts, part)
 		}
+	}
+	return parts
+}
+
+// appendWrappers starts from the innermost, so that a new wrapper's tensors come after the older ones'.
+func appendWrappers(parts []node, module node, wrappers *chain) []node {
+	for _, l := range slices.Backward(wrappers.all()) {
+		part := module.at("", reflect.Indirect(reflect.ValueOf(l.wrapper)))
+		part.wrapper = true
+		parts = append(parts, part)
 	}
 	return parts
 }
@@ -173,7 +211,7 @@ func (inv *inventory) visitMap(n node) {
 		return
 	}
 	for _, key := range tree.SortedKeys(n.value) {
-		inv.visit(node{n.value.MapIndex(key), join(n.path, keyName(key)), n.role})
+		inv.visit(n.at(keyName(key), n.value.MapIndex(key)))
 	}
 }
 
@@ -211,11 +249,6 @@ func (h handles) first(t *torch.Tensor) *torch.Tensor {
 func (inv *inventory) addModule(v reflect.Value, name string) {
 	if v.Kind() == reflect.Struct && v.CanAddr() {
 		v = v.Addr()
-		at, _ := tree.PlaceOf(v)
-		if inv.yielded[at] {
-			return
-		}
-		inv.yielded[at] = true
 	}
 	if v.CanInterface() { // an embedded struct of an unexported type cannot
 		inv.modules = append(inv.modules, namedModule{name, v.Interface()})
@@ -228,7 +261,7 @@ func isModule(t reflect.Type) bool {
 		t = reflect.PointerTo(t)
 	}
 	_, ok := t.MethodByName("Forward")
-	return ok || state.In(t) == tree.Declared
+	return t.Elem() != hooksType && (ok || t.Implements(hookedType) || state.In(t) == tree.Declared)
 }
 
 func worthVisiting(t reflect.Type) bool { return state.In(t) != tree.Absent || isModule(t) }

@@ -4,11 +4,15 @@
 
 #include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
+#include <c10/util/FunctionRef.h>
+#include <c10/util/ScopeExit.h>
 
+#include <map>
 #include <mutex>
 
 #include "compat/devices.h"
 #include "compat/engine.h"
+#include "compat/products.h"
 #include "compat/tensors.h"
 #include "core/binding.h"
 
@@ -18,6 +22,7 @@ namespace {
 using at::Tensor;
 using torch::autograd::SavedVariable;
 using torch::autograd::SavedVariableHooks;
+using Compute = c10::function_ref<Tensor()>;
 
 // The random and autocast state of the calling thread.
 class Ambient {
@@ -71,6 +76,8 @@ class Saver {
   virtual std::unique_ptr<SavedVariableHooks> make_hooks() = 0;
   virtual size_t saved() const = 0;
   virtual void forget_after(size_t count) = 0;
+  // Returns the result of a matrix product that autograd is recording.
+  virtual Tensor product(Compute compute) = 0;
 
   static inline thread_local Saver* innermost = nullptr;
 
@@ -81,6 +88,12 @@ class Saver {
 std::unique_ptr<SavedVariableHooks> innermost_hooks() {
   return Saver::innermost != nullptr ? Saver::innermost->make_hooks() : nullptr;
 }
+
+// Sees each matrix product on its way from autograd to its kernel.
+struct Products {
+  static bool wanted() { return Saver::innermost != nullptr && c10::GradMode::is_enabled(); }
+  static Tensor intercept(Compute compute) { return Saver::innermost->product(compute); }
+};
 
 // One tensor that a region dropped.
 struct Slot {
@@ -105,13 +118,17 @@ struct Region {
   Ambient ambient;
   std::vector<SavedVariable> inputs;
   std::vector<std::weak_ptr<Slot>> slots;  // each lives as long as its node needs it
+  // Kept results, by the number of tensors that were saved before each. The second run finds them
+  // by that position, so work without gradients, such as filling a cache once, does not put it out
+  // of step.
+  std::map<size_t, Tensor> products;
   std::recursive_mutex mutex;
 };
 
 // Fills a region's slots, in order, with what its second run saves.
 class Refill : public Saver {
  public:
-  explicit Refill(Region& region) : slots_(region.slots) {
+  explicit Refill(Region& region) : slots_(region.slots), products_(region.products) {
     while (!slots_.empty() && slots_.back().expired()) slots_.pop_back();
   }
   bool done() const { return filled_ == slots_.size(); }
@@ -135,6 +152,12 @@ class Refill : public Saver {
   size_t saved() const override { return filled_; }
   void forget_after(size_t count) override { filled_ = count; }
 
+  // A result is handed over once. A pass through a retained graph computes it again.
+  Tensor product(Compute compute) override {
+    auto kept = products_.extract(filled_);
+    return kept ? std::move(kept.mapped()) : compute();
+  }
+
   void take(const Tensor& value, bool differentiable) {
     if (const auto slot = done() ? nullptr : slots_[filled_].lock()) {
       TORCH_CHECK(value.sizes().equals(slot->sizes) && value.scalar_type() == slot->dtype,
@@ -150,6 +173,7 @@ class Refill : public Saver {
   }
 
   std::vector<std::weak_ptr<Slot>> slots_;
+  std::map<size_t, Tensor>& products_;
   size_t filled_ = 0;
 };
 
@@ -176,7 +200,14 @@ void Region::recompute() {
 // Drops what a region's first run saves.
 class Drop : public Saver {
  public:
-  explicit Drop(std::shared_ptr<Region> region) : region_(std::move(region)) {}
+  Drop(std::shared_ptr<Region> region, bool keep_products)
+      : region_(std::move(region)), keep_products_(keep_products) {}
+
+  // The second run stops at the last saved tensor, and needs no product that comes after it.
+  ~Drop() override {
+    const std::lock_guard lock(region_->mutex);
+    region_->products.erase(region_->slots.size());
+  }
 
  private:
   struct Hooks : SavedVariableHooks {
@@ -208,11 +239,25 @@ class Drop : public Saver {
     region_->slots.resize(count);
   }
 
+  // It keeps a copy, since the function may write to the result. Version counters would not always
+  // show that: matmul returns a view that has a counter of its own.
+  Tensor product(Compute compute) override {
+    // Products inside this one's kernel are not seen again, as the second run skips that kernel.
+    if (!std::exchange(keep_products_, false)) return compute();
+    const auto resume = c10::make_scope_exit([this] { keep_products_ = true; });
+    Tensor result = compute();
+    const std::lock_guard lock(region_->mutex);
+    region_->products.try_emplace(saved(), result.clone());
+    return result;
+  }
+
   std::shared_ptr<Region> region_;
+  bool keep_products_;
 };
 
 std::shared_ptr<Drop> begin_region(Callback function,
-                                   const std::vector<std::optional<Tensor>>& inputs) {
+                                   const std::vector<std::optional<Tensor>>& inputs,
+                                   bool keep_products) {
   // The function may move its inputs to any GPU, and draw there.
   std::vector<at::Device> devices{at::kCPU};
   const int gpus = compat::gpu_count();
@@ -225,11 +270,12 @@ std::shared_ptr<Drop> begin_region(Callback function,
   auto region = std::make_shared<Region>(std::move(function), std::move(devices));
   // Saved before the region begins, so that an enclosing one drops them in its turn.
   for (const auto& input : inputs) region->inputs.emplace_back(input, /*is_output=*/false);
-  return std::make_shared<Drop>(std::move(region));
+  return std::make_shared<Drop>(std::move(region), keep_products);
 }
 
 const Definitions kRecomputeFunctions{[] {
   compat::install_saved_tensor_hooks<innermost_hooks>();
+  compat::intercept_products<Products>();
   define("recompute.region", begin_region);
 }};
 
