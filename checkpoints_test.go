@@ -88,7 +88,8 @@ func TestASignalToOneRankStopsAllAndTheResumedRunIsExact(t *testing.T) {
 			require.NoError(t, j.trainTo(ctx, t, 7))
 			var err error
 			for i := 0; err == nil; i++ { // until the signals, of which repeats are one request, have arrived
-				if signal := []syscall.Signal{syscall.SIGTERM, syscall.SIGINT, syscall.SIGINT, 0}[min(i, 3)]; acc.Rank() == 1 {
+				signal := []syscall.Signal{syscall.SIGTERM, syscall.SIGINT, syscall.SIGINT, 0}[min(i, 3)]
+				if acc.Rank() == 1 {
 					require.NoError(t, syscall.Kill(os.Getpid(), signal))
 				}
 				err = j.ckpt.Tick(ctx)

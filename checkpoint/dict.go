@@ -90,7 +90,8 @@ func (d dict) fill(tensors map[string]*torch.Tensor) {
 		*d.entries = map[string]*torch.Tensor{}
 	}
 	for _, key := range slices.Sorted(maps.Keys(tensors)) {
-		if t := tensors[key].Keep(); d.entries != nil {
+		t := tensors[key].Keep()
+		if d.entries != nil {
 			(*d.entries)[key] = t
 		} else {
 			*d.named = append(*d.named, torch.NamedTensor{Name: key, Tensor: t})

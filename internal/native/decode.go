@@ -84,7 +84,8 @@ func (c *Call) Next() any {
 		return c.NextTensor()
 	}
 	first := c.word()
-	switch aux := first >> 8; first & 0xff {
+	aux := first >> 8
+	switch first & 0xff {
 	case tagComplex:
 		re := math.Float64frombits(c.word())
 		return complex(re, math.Float64frombits(c.word()))

@@ -203,7 +203,8 @@ func (c *Call) reflected(v reflect.Value) {
 func Options[Option any](c *Call, options []Option) {
 	for _, option := range options {
 		start := len(c.args)
-		if c.Value(option); c.args[start] == tagNone {
+		c.Value(option)
+		if c.args[start] == tagNone {
 			c.args = c.args[:start]
 		}
 	}

@@ -180,7 +180,8 @@ func (r *recurrence) checkWeights(s *settings, named []torch.NamedTensor) []*tor
 	}
 	weights := make([]*torch.Tensor, len(named))
 	for i, w := range named {
-		if weights[i] = w.Tensor; !slices.Equal(w.Tensor.Shape(), r.shapes[i]) {
+		weights[i] = w.Tensor
+		if !slices.Equal(w.Tensor.Shape(), r.shapes[i]) {
 			s.fail("%s has shape %v, but must have %v", w.Name, w.Tensor.Shape(), r.shapes[i])
 		}
 	}
