@@ -12,11 +12,12 @@ import (
 var opAttention = native.NewOp("aten::scaled_dot_product_attention")
 
 // Attention is scaled dot-product attention over [batch, heads, length, features] tensors. It takes
-// [WithCausal] or [WithAllowed], [WithScale], [WithGroupedQuery] and [WithDropout]. Dropout applies
-// whenever it is given, so pass 0 in evaluation.
+// one of [WithCausal], [WithCausalAtEnd] and [WithAllowed], and also [WithScale], [WithGroupedQuery] and
+// [WithDropout]. Dropout applies whenever it is given, so pass 0 in evaluation.
 func Attention(query, key, value *torch.Tensor, options ...Option) *torch.Tensor {
 	s := settings{of: "Attention", options: options}
-	mask, causal := s.tensor("WithAllowed"), setting(&s, "WithCausal", false)
+	mask := s.tensor("WithAllowed")
+	causal, atEnd := s.causality()
 	p, grouped := s.dropout(0), setting(&s, "WithGroupedQuery", false)
 	var scale any
 	if given, ok := lookUp[float64](&s, "WithScale"); ok {
@@ -24,7 +25,7 @@ func Attention(query, key, value *torch.Tensor, options ...Option) *torch.Tensor
 	}
 	s.finish()
 	if causal && mask != nil {
-		s.fail("takes WithCausal or WithAllowed, not both: make the mask causal")
+		s.fail("takes a causal option or WithAllowed, not both: make the mask causal")
 	}
 	// libtorch's CPU kernel takes the values' length and heads from the keys.
 	k, v := key.Shape(), value.Shape()
@@ -34,7 +35,33 @@ func Attention(query, key, value *torch.Tensor, options ...Option) *torch.Tensor
 	if grouped && !slices.Equal(k[:len(k)-2], v[:len(v)-2]) {
 		s.fail("the keys have shape %v and the values %v, but WithGroupedQuery needs the same heads in both", k, v)
 	}
+	if causal && atEnd {
+		queries, keys := query.Size(-2), k[len(k)-2]
+		offset := causalOffset(s.of, queries, keys)
+		causal = offset == 0           // libtorch's kernels align with the first key
+		if offset > 0 && queries > 1 { // a lone query sees every key
+			mask = torch.Ones([]int{queries, keys}, torch.Bool, query.Device()).TrilInPlace(torch.Arg("diagonal", offset))
+			defer mask.Free()
+		}
+	}
 	return call(opAttention, query, key, value, mask, p, causal, scale, grouped)
+}
+
+func (s *settings) causality() (causal, atEnd bool) {
+	causal = setting(s, "WithCausal", false)
+	atEnd = setting(s, "WithCausalAtEnd", false)
+	if causal && atEnd {
+		s.fail("takes WithCausal or WithCausalAtEnd, not both")
+	}
+	return causal || atEnd, atEnd
+}
+
+// causalOffset returns the position of the first query among the keys, if the last of each coincide.
+func causalOffset(caller string, queries, keys int) int {
+	if queries > keys {
+		native.Fail("%s: WithCausalAtEnd needs a key for each query, but there are %d queries and %d keys", caller, queries, keys)
+	}
+	return keys - queries
 }
 
 func (s *settings) dropout(fallback float64) float64 {
@@ -110,20 +137,22 @@ func (s *settings) checkHeads(size, heads int) {
 // masks says which keys the queries must not see.
 type masks struct {
 	pairs, padding *torch.Tensor
-	causal         bool
+	causal, atEnd  bool
 }
 
 func (s *settings) masks() masks {
-	return masks{s.tensor("WithMask"), s.tensor("WithPaddingMask"), setting(s, "WithCausal", false)}
+	m := masks{pairs: s.tensor("WithMask"), padding: s.tensor("WithPaddingMask")}
+	m.causal, m.atEnd = s.causality()
+	return m
 }
 
 func (m masks) options() []Option {
-	return []Option{WithMask(m.pairs), WithPaddingMask(m.padding), WithCausal(m.causal)}
+	return []Option{WithMask(m.pairs), WithPaddingMask(m.padding), WithCausal(m.causal && !m.atEnd), WithCausalAtEnd(m.atEnd)}
 }
 
 // Forward attends over [length, batch, features] tensors, whose batch dimension may be left out. It
-// takes [WithCausal], [WithMask] and [WithPaddingMask], which add up. It is PyTorch's forward with
-// need_weights=False.
+// takes [WithCausal] or [WithCausalAtEnd], [WithMask] and [WithPaddingMask], which add up. It is
+// PyTorch's forward with need_weights=False.
 func (m *MultiheadAttention) Forward(query, key, value *torch.Tensor, options ...Option) *torch.Tensor {
 	return m.forward(query, key, value, options, false)[0]
 }
@@ -204,7 +233,8 @@ func (m *MultiheadAttention) attend(query, key, value *torch.Tensor, hide masks,
 			keys++
 		}
 		var bias, output, weights *torch.Tensor
-		kernelIsCausal := hide.causal && hide.pairs == nil && hide.padding == nil && keys == e.keys && !needWeights
+		alignedAtStart := hide.causal && (!hide.atEnd || e.queries == e.keys)
+		kernelIsCausal := alignedAtStart && hide.pairs == nil && hide.padding == nil && keys == e.keys && !needWeights
 		if !kernelIsCausal {
 			if bias = hide.bias(query, e, m.heads); bias != nil && keys > e.keys {
 				bias = bias.Pad([]int{0, keys - e.keys})
@@ -303,7 +333,11 @@ func (m masks) bias(query *torch.Tensor, e extent, heads int) (sum *torch.Tensor
 		sum = mask
 	}
 	if m.causal {
-		add(torch.Ones([]int{1, e.queries, e.keys}, torch.Bool, query.Device()).Triu(torch.Arg("diagonal", 1)))
+		offset := 0
+		if m.atEnd {
+			offset = causalOffset("MultiheadAttention", e.queries, e.keys)
+		}
+		add(torch.Ones([]int{1, e.queries, e.keys}, torch.Bool, query.Device()).Triu(torch.Arg("diagonal", offset+1)))
 	}
 	if m.pairs != nil {
 		switch shape, each := m.pairs.Shape(), []int{e.batch * heads, e.queries, e.keys}; {

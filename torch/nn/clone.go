@@ -49,7 +49,11 @@ func (c cloner) separate(v reflect.Value, _ string) {
 		v.Set(known)
 	case v.Type() == tensorType:
 		t := v.Interface().(*torch.Tensor)
-		c.copies[at] = reflect.ValueOf(t.Clone().SetRequiresGrad(t.RequiresGrad()).Keep())
+		own := t.Clone().SetRequiresGrad(t.RequiresGrad()).Keep()
+		if isLearnable(t) {
+			markLearnable(own)
+		}
+		c.copies[at] = reflect.ValueOf(own)
 		v.Set(c.copies[at])
 	case v.Kind() != reflect.Pointer || isModule(v.Type().Elem()) || holdsState(v, v.Type().Elem().PkgPath()):
 		own := tree.ShallowCopy(v)

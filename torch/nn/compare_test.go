@@ -49,6 +49,7 @@ func function(call, inputs string, f func(x tensors) *torch.Tensor) comparison {
 
 const prelude = `
 	import math, warnings
+	from torch.nn.attention.bias import causal_lower_right
 	warnings.simplefilter("ignore")
 	T, bf16, f64 = torch.tensor, torch.bfloat16, torch.float64
 	def r(*shape, dtype=None): return torch.randn(shape, dtype=dtype, requires_grad=True)

@@ -99,6 +99,11 @@ func TestBadInputsAreRefused(t *testing.T) {
 		{"equally long", func() { nn.Attention(r(1, 1, 4, 8), r(1, 1, 900, 8), r(1, 1, 2, 8)) }},
 		{"the same heads", func() { nn.Attention(r(1, 4, 2, 8), r(1, 4, 2, 8), r(1, 1, 2, 8), nn.WithGroupedQuery(true)) }},
 		{"not both", func() { nn.Attention(x, x, x, causal, nn.WithAllowed(x)) }},
+		{"WithCausal or WithCausalAtEnd, not both", func() { nn.Attention(x, x, x, causal, causalAtEnd) }},
+		{"there are 3 queries and 2 keys", func() {
+			keys := torch.Ones([]int{1, 2, 4})
+			nn.Attention(torch.Ones([]int{1, 3, 4}), keys, keys, causalAtEnd)
+		}},
 		{"does not take WithMask; it takes WithAllowed", func() { nn.Attention(x, x, x, nn.WithMask(x)) }},
 		{"[5 3 4], [5 2 4] and [5 2 4], but must be [length, batch, features]", func() { mha.Forward(x, r(5, 2, 4), r(5, 2, 4)) }},
 		{"as many keys as values", func() { mha.Forward(x, x, r(4, 3, 4)) }},

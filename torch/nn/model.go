@@ -9,7 +9,7 @@ import (
 
 // NewParameter returns a trainable tensor that shares value's elements and belongs to no scope.
 func NewParameter(value *torch.Tensor) *torch.Tensor {
-	return torch.Tidy(func() *torch.Tensor { return value.Detach().SetRequiresGrad(true).Keep() })
+	return markLearnable(torch.Tidy(func() *torch.Tensor { return value.Detach().SetRequiresGrad(true).Keep() }))
 }
 
 // NewBuffer returns a tensor for a field that is tagged `nn:",buffer"`. It shares value's elements

@@ -158,7 +158,14 @@ func WithAddZeroAttn(on bool) Option { return Option{"WithAddZeroAttn", on} }
 
 // WithCausal hides from each query the keys that come after it. Unlike is_causal in PyTorch's
 // layers, it is no hint and needs no mask.
+//
+// As in PyTorch, the first query stands at the first key. So one query sees only the first of five
+// cached keys: for those, use [WithCausalAtEnd].
 func WithCausal(on bool) Option { return Option{"WithCausal", on} }
+
+// WithCausalAtEnd is [WithCausal] with the last query at the last key, as decoding with a cache needs.
+// It is PyTorch's causal_lower_right. With as many queries as keys, the two are the same.
+func WithCausalAtEnd(on bool) Option { return Option{"WithCausalAtEnd", on} }
 
 // WithMask hides keys from queries where a bool mask is true, or adds a floating-point one to the
 // scores. Its shape is [queries, keys] or [batch × heads, queries, keys].

@@ -13,6 +13,12 @@ import (
 
 var batchFirst, causal = nn.WithBatchFirst(true), nn.WithCausal(true)
 
+var causalAtEnd = nn.WithCausalAtEnd(true)
+
+const atEnd = "F.scaled_dot_product_attention(*x, attn_mask=causal_lower_right(x[0].size(2), x[1].size(2)))"
+
+func attendAtEnd(x tensors) *torch.Tensor { return nn.Attention(x[0], x[1], x[2], causalAtEnd) }
+
 func TestAttentionMatchesPyTorch(t *testing.T) {
 	type M = *nn.MultiheadAttention
 	mha := func(options ...nn.Option) func() M {
@@ -46,6 +52,13 @@ func TestAttentionMatchesPyTorch(t *testing.T) {
 			mha(nn.WithDropout(0.2), batchFirst), func(m M, x tensors) tensors { return list(m.ForwardWithWeights(x[0], x[0], x[0], causal)) }),
 		module(plain, "r(5, 8), r(4, 8)", "m(x[0], x[1], x[1], average_attn_weights=False)", mha(),
 			func(m M, x tensors) tensors { return list(m.ForwardWithWeights(x[0], x[1], x[1])) }),
+		function(atEnd, "r(2, 2, 1, 4), r(2, 2, 5, 4), r(2, 2, 5, 4)", attendAtEnd),
+		function(atEnd, "r(2, 2, 3, 4), r(2, 2, 5, 4), r(2, 2, 5, 4)", attendAtEnd),
+		function(atEnd, "r(2, 2, 5, 4), r(2, 2, 5, 4), r(2, 2, 5, 4)", attendAtEnd),
+		module(plain, "r(2, 3, 8), r(5, 3, 8)", "m(x[0], x[1], x[1], need_weights=False, attn_mask=future(5)[3:])[0]", mha(),
+			func(m M, x tensors) tensors { return list(m.Forward(x[0], x[1], x[1], causalAtEnd)) }),
+		function("F.scaled_dot_product_attention(*x, is_causal=True)", "r(2, 2, 1, 4), r(2, 2, 5, 4), r(2, 2, 5, 4)",
+			func(x tensors) *torch.Tensor { return nn.Attention(x[0], x[1], x[2], causal) }),
 		function("F.scaled_dot_product_attention(*x, is_causal=True)", qkv,
 			func(x tensors) *torch.Tensor { return nn.Attention(x[0], x[1], x[2], causal) }),
 		function("F.scaled_dot_product_attention(*x, dropout_p=0.3, scale=0.5)", qkv+", ~future(5, 7)", func(x tensors) *torch.Tensor {

@@ -127,7 +127,7 @@ func (f factory) options(more ...Option) []Option {
 }
 
 func (f factory) empty(shape ...int) *torch.Tensor {
-	return torch.Empty(shape, f.dtype, f.device).Keep()
+	return markLearnable(torch.Empty(shape, f.dtype, f.device).Keep())
 }
 
 func (f factory) full(value float64, shape ...int) *torch.Tensor {

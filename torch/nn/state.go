@@ -3,6 +3,7 @@ package nn
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"maps"
 	"slices"
 	"strings"
@@ -32,23 +33,28 @@ type Skipped struct {
 // LoadStateDict copies a state dict into a model, whose tensors keep their dtype and device. One
 // name is enough for a tied tensor; if it is given under several, their values must agree.
 //
-// The error names every missing or unexpected key and every wrong shape, and the model is then
-// unchanged. It takes [WithLenient].
+// The error names the first few missing keys, unexpected keys and wrong shapes, counts the rest, and
+// says if another prefix would make the keys fit. The model is then unchanged. It takes [WithLenient],
+// which lists every key, and warns through [slog.Default] if nothing at all was loaded.
 func LoadStateDict(model any, dict map[string]*torch.Tensor, options ...Option) error {
+	const maxProblems = 12
 	return torch.Try(func() {
 		s := settings{of: "LoadStateDict", options: options}
 		report, lenient := lookUp[*Skipped](&s, "WithLenient")
 		s.finish()
 
 		copies, skipped, problems := planLoad(survey(model), dict)
-		if !lenient && len(skipped.Missing) > 0 {
-			problems = append(problems, "missing keys: "+strings.Join(skipped.Missing, ", "))
+		if len(problems) > maxProblems {
+			problems = append(problems[:maxProblems], fmt.Sprintf("and %d more keys whose tensors do not fit", len(problems)-maxProblems))
 		}
-		if !lenient && len(skipped.Unexpected) > 0 {
-			problems = append(problems, "unexpected keys: "+strings.Join(skipped.Unexpected, ", "))
+		if !lenient {
+			problems = append(problems, skipped.describe()...)
 		}
 		if len(problems) > 0 {
 			s.fail("the state dict does not fit %T, so nothing was loaded:\n\t%s", model, strings.Join(problems, "\n\t"))
+		}
+		if len(copies) == 0 && len(dict) > 0 {
+			slog.Warn("LoadStateDict loaded nothing, since no key is the model's", "cause", strings.Join(skipped.describe(), "; "))
 		}
 		torch.NoGrad(func() { torch.Scope(func() { runLoad(copies) }) })
 		if report != nil {
