@@ -140,9 +140,11 @@ func (c *Checkpoints) load(ctx context.Context, read func(checkpoint.State) (*ch
 	if a.Rank() >= info.WorldSize && !a.sameRandomness {
 		rng.Seed(rng.Derive(a.seed, a.Rank(), info.Step))
 	}
+	if late := a.metrics.resumeAt(info.Step); late && a.updates == 0 && info.Step > 0 {
+		a.logger.Warn("Log was called before Resume, so the earlier run's metrics have been set aside, as in superseded.jsonl: resume first")
+	}
 	a.updates = info.Step
 	a.streamChosen = true
-	a.metrics.resumeAt(info.Step)
 	a.logger.Info("resumed", "checkpoint", info.Location, "step", info.Step)
 	return info, nil
 }

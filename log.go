@@ -94,11 +94,14 @@ func readMetrics(pairs []any) []track.Metric {
 	return values
 }
 
-func (m *metrics) resumeAt(step int) {
-	m.resumedAt = step
+// resumeAt reports whether it comes too late: a Log has rewound some tracker as for a fresh run.
+func (m *metrics) resumeAt(step int) (late bool) {
 	for _, t := range m.trackers {
+		late = late || t.rewound && m.resumedAt < 0
 		t.rewound = false
 	}
+	m.resumedAt = step
+	return late
 }
 
 func (m *metrics) close() (err error) {

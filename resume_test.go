@@ -202,3 +202,23 @@ func TestWhatTrainsAndIsNotSavedIsNamedOnce(t *testing.T) {
 		require.Equal(t, 1, strings.Count(log.String(), want), log.String())
 	}
 }
+
+func TestLoggingBeforeResumeIsNamed(t *testing.T) {
+	dir := t.TempDir() // for the checkpoints and the metrics both
+	for leg, early := range []bool{true, false, true} {
+		var log strings.Builder
+		config := loggingTo(&log)
+		config.LogDir = dir
+		run(t, config, func(ctx context.Context, acc *gallop.Accelerator) {
+			model, opt := prepareLine(ctx, t, acc, 1)
+			if early {
+				acc.Log(0, "parameters", 1)
+			}
+			ckpt := acc.Checkpoints(dir, checkpoint.State{"model": model, "opt": opt})
+			must(ckpt.Resume(ctx))(t)
+			acc.Log(step(ctx, t, acc, opt, [][]float32{{1}}, model.loss).Number, "time", 1)
+			require.NoError(t, ckpt.Save(ctx))
+		})
+		require.Equal(t, leg == 2, strings.Contains(log.String(), "Log was called before Resume"))
+	}
+}

@@ -10,7 +10,7 @@ import (
 
 // commit writes a checkpoint into a slot of its own, and then prunes. It runs on rank 0.
 func (s *Store) commit(ctx context.Context, m manifest, parts map[string]saved) error {
-	if err := s.lock.check(ctx); err != nil {
+	if err := s.lock.Check(ctx); err != nil {
 		return err
 	}
 	c, err := readCatalog(ctx, s.folder)
@@ -37,14 +37,14 @@ func (s *Store) commit(ctx context.Context, m manifest, parts map[string]saved) 
 		// Give the space back, as a full disk is the likeliest cause. The next save tries again.
 		cleanup, cancel := context.WithTimeout(context.WithoutCancel(ctx), 10*time.Second)
 		defer cancel()
-		if s.lock.check(cleanup) == nil {
+		if s.lock.Check(cleanup) == nil {
 			_ = erase(cleanup, s.folder, next)
 		}
 		return err
 	}
 	delete(s.bad, next.dir())
 	// A job that took over just before the manifest was written has cleared away the other files.
-	err = s.lock.check(ctx)
+	err = s.lock.Check(ctx)
 	if errors.Is(err, ErrInUse) {
 		return err
 	}
@@ -69,7 +69,7 @@ func (s *Store) stage(ctx context.Context, next slot, m manifest, parts map[stri
 		}
 		m.Parts[name] = part
 	}
-	if err := s.lock.check(ctx); err != nil {
+	if err := s.lock.Check(ctx); err != nil {
 		return err
 	}
 	return writeManifest(ctx, s.folder, next.dir(), m)

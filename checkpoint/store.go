@@ -7,9 +7,14 @@ import (
 	"time"
 
 	"github.com/gallop-ml/gallop/internal/finite"
+	"github.com/gallop-ml/gallop/internal/lock"
 	"github.com/gallop-ml/gallop/internal/storage"
 	"github.com/gallop-ml/gallop/torch/dist"
 )
+
+// ErrInUse means that another job, which is still alive, is writing checkpoints or metrics to the same
+// place.
+var ErrInUse = lock.ErrInUse
 
 // Store is one job's folder of checkpoints. It is for one goroutine at a time.
 type Store struct {
@@ -25,7 +30,7 @@ type Store struct {
 
 	// The rest is rank 0's alone.
 	folder  storage.Folder
-	lock    lock
+	lock    lock.Lock
 	foreign bool            // the folder has checkpoints that this job did not resume from
 	bad     map[string]bool // folders that were found damaged or poisoned
 	writing *job
@@ -67,7 +72,7 @@ func (s *Store) claim(ctx context.Context, location string) (err error) {
 	if len(dirs) == 1 && dirs[0] == "" {
 		return errors.New("that is one checkpoint: give the folder that holds it")
 	}
-	if s.lock, err = acquire(ctx, s.folder, location); err != nil {
+	if s.lock, err = lock.Acquire(ctx, s.folder, ""); err != nil {
 		return err
 	}
 	c, err := readCatalog(ctx, s.folder) // again: the last holder may have saved meanwhile
@@ -127,7 +132,7 @@ func (s *Store) Close() error {
 	s.closed = true
 	err := s.finish(context.Background()) // bounded by the save's own deadline
 	if s.lock != nil {
-		s.lock.release()
+		s.lock.Release()
 	}
 	if s.folder != nil {
 		err = errors.Join(err, s.folder.Close())

@@ -1,14 +1,21 @@
 package track_test
 
 import (
+	"errors"
+	"fmt"
 	"math"
 	"os"
 	"path/filepath"
+	"runtime"
+	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/gallop-ml/gallop/checkpoint"
 	"github.com/gallop-ml/gallop/internal/testing/oracle"
+	"github.com/gallop-ml/gallop/internal/testing/ranks"
 	"github.com/gallop-ml/gallop/track"
 )
 
@@ -46,12 +53,19 @@ func TestFolderIsReadByJSONAndTensorBoard(t *testing.T) {
 	for step, value := range []float64{0.5, math.NaN(), math.Inf(1), math.Inf(-1)} {
 		require.NoError(t, folder.Log(step, append(metric("loss", value), metric(`é/"x"`, 2)...)))
 	}
-	require.ErrorContains(t, folder.Log(4, metric("step", 1)), `cannot be called "step"`)
+	require.NoError(t, folder.Log(4, []track.Metric{{Name: "step", Value: 1}, {Name: "time", Value: 2}, {Name: "time_", Value: 3}, {Name: "loss", Value: 4}}))
 	require.ErrorContains(t, folder.Log(-1, metric("loss", 1)), "step -1")
 	require.NoError(t, folder.Close())
-	requireSeries(t, dir, map[string][]string{
-		"loss": {"0=0.5", "1=nan", "2=inf", "3=-inf"}, `é/"x"`: {"0=2.0", "1=2.0", "2=2.0", "3=2.0"},
-	})
+	want := map[string][]string{
+		"loss": {"0=0.5", "1=nan", "2=inf", "3=-inf", "4=4.0"}, `é/"x"`: {"0=2.0", "1=2.0", "2=2.0", "3=2.0"},
+		"step_": {"4=1.0"}, "time__": {"4=2.0"}, "time_": {"4=3.0"},
+	}
+	requireSeries(t, dir, want)
+
+	folder, err = track.NewFolder("file://" + dir)
+	require.NoError(t, err)
+	require.NoError(t, errors.Join(folder.Rewind(9), folder.Close()))
+	requireSeries(t, dir, want)
 }
 
 func TestResumedRunLeavesNoDoubledSteps(t *testing.T) {
@@ -81,4 +95,92 @@ func TestResumedRunLeavesNoDoubledSteps(t *testing.T) {
 	require.NoError(t, err)
 	require.Contains(t, string(superseded), `"loss":77`)
 	require.Contains(t, string(superseded), `{"step":4,"ti`)
+}
+
+func TestLinesThatAnEditorHasTouchedStay(t *testing.T) {
+	dir := t.TempDir()
+	odd := []string{`{}`, `[1]`, `{"step":1,"a":"1,"}`, `{"step":1,"a":{"b":2}}`, `{"step":1,"a":null}`, `{"a":1}`}
+	text := "\ufeff" + `{ "step" : 1 , "time":2,	"a,}\":" : "NaN" }` + "\r\n\n" + strings.Join(odd, "\n") + "\n" + `{"time":1,"b":1e0,"step":2}`
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "metrics.jsonl"), []byte(text), 0o644))
+	folder, err := track.NewFolder(dir)
+	require.NoError(t, err)
+	require.NoError(t, errors.Join(folder.Log(3, metric("b", 2)), folder.Close()))
+	requireSeries(t, dir, map[string][]string{`a,}":`: {"1=nan"}, "b": {"2=1.0", "3=2.0"}})
+	superseded, err := os.ReadFile(filepath.Join(dir, "superseded.jsonl"))
+	require.NoError(t, err)
+	require.Equal(t, odd, strings.Fields(string(superseded)))
+}
+
+func TestAFolderThatIsInUseOrUnderAURLIsRefused(t *testing.T) {
+	dir := ranks.Dir(t)
+	ranks.Run(t, 2, func(t *testing.T) {
+		g := ranks.Group(t)
+		if g.Rank() == 1 {
+			require.NoError(t, g.Barrier(t.Context()))
+			_, err := track.NewFolder(dir)
+			require.ErrorIs(t, err, checkpoint.ErrInUse)
+			require.ErrorContains(t, err, dir)
+			require.NoError(t, g.Barrier(t.Context()))
+			return
+		}
+		folder, err := track.NewFolder(dir)
+		require.NoError(t, err)
+		require.NoError(t, errors.Join(folder.Log(1, metric("loss", 1)), g.Barrier(t.Context()), g.Barrier(t.Context())))
+		require.NoError(t, errors.Join(folder.Log(2, metric("loss", 2)), folder.Close()))
+	})
+	requireSeries(t, dir, map[string][]string{"loss": {"1=1.0", "2=2.0"}})
+
+	t.Chdir(t.TempDir())
+	_, err := track.NewFolder("s3://b/logs")
+	require.ErrorContains(t, err, "metrics cannot go to s3://b/logs")
+	require.NoDirExists(t, "s3:")
+}
+
+func TestAFullDiskLeavesNoHalfOfALine(t *testing.T) {
+	dir := ranks.Dir(t)
+	ranks.Run(t, 1, func(t *testing.T) { // in a process of its own, whose files can be limited
+		folder, err := track.NewFolder(dir)
+		require.NoError(t, err)
+		require.NoError(t, folder.Log(1, metric("loss", 1)))
+		var usual syscall.Rlimit
+		require.NoError(t, syscall.Getrlimit(syscall.RLIMIT_FSIZE, &usual))
+		require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_FSIZE, &syscall.Rlimit{Cur: 60, Max: usual.Max}))
+		logErr, rewindErr := folder.Log(2, metric("loss", 2)), folder.Rewind(5)
+		require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_FSIZE, &usual))
+		require.ErrorIs(t, logErr, syscall.EFBIG)
+		require.ErrorIs(t, rewindErr, syscall.EFBIG)
+		require.NoError(t, errors.Join(folder.Log(3, metric("loss", 3)), folder.Close()))
+	})
+	requireSeries(t, dir, map[string][]string{"loss": {"1=1.0", "3=3.0"}})
+}
+
+// resumeAfter returns a function that resumes a run of so many lines, and logs once.
+func resumeAfter(t testing.TB, lines int) func() {
+	dir := t.TempDir()
+	var text []byte
+	for step := range lines {
+		text = fmt.Appendf(text, `{"step":%d,"time":1767225600.125,"loss":2.3025850929940455,"lr":0.0003}`+"\n", step)
+	}
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "metrics.jsonl"), text, 0o644))
+	return func() {
+		folder, err := track.NewFolder(dir)
+		require.NoError(t, err)
+		require.NoError(t, errors.Join(folder.Rewind(lines-10), folder.Log(lines, metric("loss", 1)), folder.Close()))
+	}
+}
+
+func TestResumingALongRunStreamsItsLines(t *testing.T) {
+	resume := resumeAfter(t, 100_000) // 7 MB
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	resume()
+	runtime.ReadMemStats(&after)
+	require.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(2<<20))
+}
+
+func BenchmarkResumeAMillionLines(b *testing.B) {
+	resume := resumeAfter(b, 1_000_000)
+	for b.Loop() {
+		resume()
+	}
 }

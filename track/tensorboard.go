@@ -21,32 +21,52 @@ const (
 
 // appendEventsHeader starts an event file.
 func appendEventsHeader(file []byte, time float64) []byte {
-	return appendFrame(file, appendField(startEvent(time), eventFileVersion, []byte("brain.Event:2")))
+	start := len(file)
+	file = protowire.AppendTag(startFrame(file, time), eventFileVersion, protowire.BytesType)
+	return endFrame(protowire.AppendString(file, "brain.Event:2"), start)
 }
 
+// appendEvent works out each nested message's size beforehand, and so needs no memory but file.
 func (r record) appendEvent(file []byte) []byte {
-	var summary []byte
+	const tagSize = 1 // of any of these fields
+	valueSize := func(m Metric) int { return 2*tagSize + protowire.SizeBytes(len(m.Name)) + protowire.SizeFixed32() }
+	summarySize := 0
 	for _, m := range r.metrics {
-		value := protowire.AppendTag(appendField(nil, valueTag, []byte(m.Name)), valueNumber, protowire.Fixed32Type)
-		summary = appendField(summary, summaryValue, protowire.AppendFixed32(value, math.Float32bits(float32(m.Value))))
+		summarySize += tagSize + protowire.SizeBytes(valueSize(m))
 	}
-	event := protowire.AppendVarint(protowire.AppendTag(startEvent(r.time), eventStep, protowire.VarintType), uint64(r.step))
-	return appendFrame(file, appendField(event, eventSummary, summary))
-}
-
-func startEvent(time float64) []byte {
-	return protowire.AppendFixed64(protowire.AppendTag(nil, eventWallTime, protowire.Fixed64Type), math.Float64bits(time))
-}
-
-func appendField(message []byte, field protowire.Number, value []byte) []byte {
-	return protowire.AppendBytes(protowire.AppendTag(message, field, protowire.BytesType), value)
-}
-
-// appendFrame writes a TFRecord: the length and the event, each followed by its masked checksum.
-func appendFrame(file, event []byte) []byte {
-	for _, part := range [][]byte{binary.LittleEndian.AppendUint64(nil, uint64(len(event))), event} {
-		sum := crc32.Checksum(part, crc32.MakeTable(crc32.Castagnoli))
-		file = binary.LittleEndian.AppendUint32(append(file, part...), (sum>>15|sum<<17)+0xa282ead8)
+	start := len(file)
+	file = protowire.AppendTag(startFrame(file, r.time), eventStep, protowire.VarintType)
+	file = startField(protowire.AppendVarint(file, uint64(r.step)), eventSummary, summarySize)
+	for _, m := range r.metrics {
+		file = startField(file, summaryValue, valueSize(m))
+		file = append(startField(file, valueTag, len(m.Name)), m.Name...)
+		file = protowire.AppendTag(file, valueNumber, protowire.Fixed32Type)
+		file = protowire.AppendFixed32(file, math.Float32bits(float32(m.Value)))
 	}
-	return file
+	return endFrame(file, start)
+}
+
+func startField(message []byte, field protowire.Number, size int) []byte {
+	return protowire.AppendVarint(protowire.AppendTag(message, field, protowire.BytesType), uint64(size))
+}
+
+// A frame, or TFRecord, is a length and an event, each followed by its masked checksum.
+const lengthSize, frameHeadSize = 8, 12
+
+// startFrame leaves room for the length, and begins the event.
+func startFrame(file []byte, time float64) []byte {
+	file = append(file, make([]byte, frameHeadSize)...)
+	return protowire.AppendFixed64(protowire.AppendTag(file, eventWallTime, protowire.Fixed64Type), math.Float64bits(time))
+}
+
+func endFrame(file []byte, start int) []byte {
+	head, event := file[start:start+frameHeadSize], file[start+frameHeadSize:]
+	binary.LittleEndian.PutUint64(head, uint64(len(event)))
+	binary.LittleEndian.PutUint32(head[lengthSize:], maskedChecksum(head[:lengthSize]))
+	return binary.LittleEndian.AppendUint32(file, maskedChecksum(event))
+}
+
+func maskedChecksum(data []byte) uint32 {
+	sum := crc32.Checksum(data, crc32.MakeTable(crc32.Castagnoli))
+	return (sum>>15 | sum<<17) + 0xa282ead8
 }

@@ -1,4 +1,4 @@
-package checkpoint
+package lock
 
 import (
 	"bytes"
@@ -16,17 +16,16 @@ import (
 )
 
 const (
-	leaseDir         = ".lease"
 	defaultLeaseTerm = 15 * time.Second
 	renewalsPerTerm  = 5
 	leaseReads       = 3
 )
 
-// lease is a lock for storage that has none. Its holder keeps rewriting a numbered file. A job that
+// lease is a lock that needs nothing of the storage but files. Its holder keeps rewriting a numbered file. A job that
 // sees the highest-numbered file stand still for a whole term creates the next one, which only one
 // job can do. No clocks are compared.
 type lease struct {
-	folder storage.Folder
+	leaseTerms
 	number int
 	holder []byte // the file's first line
 	stop   context.CancelFunc
@@ -35,11 +34,22 @@ type lease struct {
 	turn sync.Mutex
 }
 
-func leaseFile(number int) string { return path.Join(leaseDir, strconv.Itoa(number)) }
+type leaseTerms struct {
+	folder storage.Folder
+	dir    string
+	term   time.Duration
+	// scope, if set, names the jobs that a flock keeps from living at once. One of those that holds the
+	// lease is dead.
+	scope string
+}
 
-// currentLease returns the highest-numbered file and its content, or 0.
-func currentLease(ctx context.Context, folder storage.Folder) (number int, content []byte, err error) {
-	entries, err := folder.List(ctx, leaseDir)
+var errLeaseGone = inUse([]byte("or did while this one was silent, since its lease is gone"))
+
+func (t leaseTerms) file(number int) string { return path.Join(t.dir, strconv.Itoa(number)) }
+
+// current returns the highest-numbered file and its content, or 0.
+func (t leaseTerms) current(ctx context.Context) (number int, content []byte, err error) {
+	entries, err := t.folder.List(ctx, t.dir)
 	for _, entry := range entries {
 		n, _ := strconv.Atoi(entry.Name)
 		number = max(number, n)
@@ -48,7 +58,7 @@ func currentLease(ctx context.Context, folder storage.Folder) (number int, conte
 		return 0, nil, err
 	}
 	for range leaseReads { // its holder may replace it during one
-		content, err = storage.ReadFile(ctx, folder, leaseFile(number), 4096)
+		content, err = storage.ReadFile(ctx, t.folder, t.file(number), 4096)
 		if errors.Is(err, fs.ErrNotExist) {
 			return 0, nil, nil // released just now
 		}
@@ -64,14 +74,15 @@ func inUse(content []byte) error {
 	return fmt.Errorf("%w (%s): stop it, or choose another folder", ErrInUse, holder)
 }
 
-func takeLease(ctx context.Context, folder storage.Folder, term time.Duration) (lock, error) {
-	number, seen, err := currentLease(ctx, folder)
-	for start := time.Now(); err == nil && number > 0 && time.Since(start) < term; {
-		if err := pause(ctx, term/(2*renewalsPerTerm)); err != nil {
+func (t leaseTerms) take(ctx context.Context) (*lease, error) {
+	number, seen, err := t.current(ctx)
+	dead := t.scope != "" && bytes.Contains(seen, []byte(", "+t.scope+"\n"))
+	for start := time.Now(); err == nil && number > 0 && !dead && time.Since(start) < t.term; {
+		if err := pause(ctx, t.term/(2*renewalsPerTerm)); err != nil {
 			return nil, err
 		}
 		var content []byte
-		number, content, err = currentLease(ctx, folder)
+		number, content, err = t.current(ctx)
 		if err == nil && number > 0 && !bytes.Equal(content, seen) {
 			return nil, inUse(content)
 		}
@@ -79,58 +90,58 @@ func takeLease(ctx context.Context, folder storage.Folder, term time.Duration) (
 	if err != nil {
 		return nil, err
 	}
-	l := &lease{folder: folder, number: number + 1, done: make(chan struct{})}
-	l.holder = fmt.Appendf(nil, "%s, %s\n", describeProcess(), rand.Text())
-	if err := folder.WriteNew(ctx, leaseFile(l.number), l.holder); errors.Is(err, fs.ErrExist) {
+	l := &lease{leaseTerms: t, number: number + 1, done: make(chan struct{})}
+	l.holder = fmt.Appendf(nil, "%s, %s, %s\n", describeProcess(), rand.Text(), t.scope)
+	if err := t.folder.WriteNew(ctx, l.file(l.number), l.holder); errors.Is(err, fs.ErrExist) {
 		return nil, inUse([]byte("which started at the same moment"))
 	} else if err != nil {
 		return nil, err
 	}
 	ctx, l.stop = context.WithCancel(context.WithoutCancel(ctx))
-	go l.renew(ctx, term)
+	go l.renew(ctx)
 	return l, nil
 }
 
 // renew outlasts faults of the storage: what matters is checked before each commit.
-func (l *lease) renew(ctx context.Context, term time.Duration) {
+func (l *lease) renew(ctx context.Context) {
 	defer close(l.done)
-	for count := 1; pause(ctx, term/renewalsPerTerm) == nil; count++ {
+	for count := 1; pause(ctx, l.term/renewalsPerTerm) == nil; count++ {
 		// Not cancelled by release, or a write that is under way could land after the removal.
-		call, cancel := context.WithTimeout(context.WithoutCancel(ctx), term)
-		if l.check(call) == nil {
+		call, cancel := context.WithTimeout(context.WithoutCancel(ctx), l.term)
+		if l.Check(call) == nil {
 			l.turn.Lock()
-			_ = storage.WriteFile(call, l.folder, leaseFile(l.number), fmt.Appendf(nil, "%s%d\n", l.holder, count))
+			_ = storage.WriteFile(call, l.folder, l.file(l.number), fmt.Appendf(nil, "%s%d\n", l.holder, count))
 			l.turn.Unlock()
 		}
 		cancel()
 	}
 }
 
-func (l *lease) check(ctx context.Context) error {
+func (l *lease) Check(ctx context.Context) error {
 	l.turn.Lock()
 	defer l.turn.Unlock()
-	number, content, err := currentLease(ctx, l.folder)
+	number, content, err := l.current(ctx)
 	switch {
 	case err != nil:
 		return err
 	case number == 0:
-		return inUse([]byte("or did while this one was silent, since its lease is gone"))
+		return errLeaseGone
 	case number != l.number || !bytes.HasPrefix(content, l.holder):
 		return inUse(content)
 	}
 	return nil
 }
 
-// release gives up on errors, since the lease runs out by itself.
-func (l *lease) release() {
+// Release gives up on errors, since the lease runs out by itself.
+func (l *lease) Release() {
 	l.stop()
 	<-l.done
 	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
 	defer cancel()
-	if l.check(ctx) != nil {
+	if l.Check(ctx) != nil {
 		return
 	}
 	for number := 1; number <= l.number; number++ { // ours last, so that no dead one is ever current
-		_ = l.folder.Remove(ctx, leaseFile(number))
+		_ = l.folder.Remove(ctx, l.file(number))
 	}
 }

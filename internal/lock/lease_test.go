@@ -1,4 +1,4 @@
-package checkpoint
+package lock
 
 import (
 	"context"
@@ -14,6 +14,10 @@ import (
 	"github.com/gallop-ml/gallop/internal/storage"
 )
 
+func takeLease(ctx context.Context, folder storage.Folder, term time.Duration) (*lease, error) {
+	return leaseTerms{folder: folder, dir: ".lease", term: term}.take(ctx)
+}
+
 func TestLease(t *testing.T) {
 	folder, err := storage.Open(t.Context(), t.TempDir())
 	require.NoError(t, err)
@@ -21,21 +25,21 @@ func TestLease(t *testing.T) {
 	require.NoError(t, err)
 	_, err = takeLease(t.Context(), folder, time.Minute)
 	require.ErrorIs(t, err, ErrInUse)
-	require.NoError(t, first.check(t.Context()))
+	require.NoError(t, first.Check(t.Context()))
 
-	first.(*lease).stop() // as a job that is dead or frozen
-	<-first.(*lease).done
+	first.stop() // as a job that is dead or frozen
+	<-first.done
 	second, err := takeLease(t.Context(), folder, 100*time.Millisecond)
 	require.NoError(t, err)
-	require.ErrorIs(t, first.check(t.Context()), ErrInUse, "if it wakes, it must not commit")
-	first.release()
-	require.NoError(t, second.check(t.Context()))
+	require.ErrorIs(t, first.Check(t.Context()), ErrInUse, "if it wakes, it must not commit")
+	first.Release()
+	require.NoError(t, second.Check(t.Context()))
 
-	second.release()
+	second.Release()
 	third, err := takeLease(t.Context(), folder, time.Hour)
 	require.NoError(t, err)
-	require.ErrorIs(t, first.check(t.Context()), ErrInUse, "although its number is in use again")
-	third.release()
+	require.ErrorIs(t, first.Check(t.Context()), ErrInUse, "although its number is in use again")
+	third.Release()
 }
 
 // distant is a folder that, like a bucket, is slow to read and fails the read of a file that has
@@ -66,9 +70,9 @@ func TestARenewalDoesNotSpoilAReadOfTheLease(t *testing.T) {
 	folder := &distant{Folder: local, delay: func() { time.Sleep(10 * time.Millisecond) }}
 	held, err := takeLease(t.Context(), folder, 100*time.Millisecond)
 	require.NoError(t, err)
-	defer held.release()
+	defer held.Release()
 	for range 30 {
-		require.NoError(t, held.check(t.Context()), "the holder's save would fail")
+		require.NoError(t, held.Check(t.Context()), "the holder's save would fail")
 	}
 
 	rival := &distant{Folder: local}
