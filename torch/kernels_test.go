@@ -3,6 +3,7 @@ package torch_test
 import (
 	"fmt"
 	"math"
+	"math/rand/v2"
 	"runtime"
 	"testing"
 
@@ -62,11 +63,9 @@ func requireOnPinnedLibtorch(t *testing.T, inUse bool) {
 
 func TestTunedMatMul(t *testing.T) {
 	force := native.NewFunc("tuned.force_matmul")
-	hasOneDNN := force.Call(true).Bool(0)
+	hasKernel := force.Call(true).Bool(0)
 	defer force.Call(false)
-	if cpu.X86.HasAVX512BW && cpu.X86.HasAVX512VL && cpu.X86.HasAVX512DQ { // or libtorch refuses
-		requireOnPinnedLibtorch(t, hasOneDNN)
-	}
+	require.Equal(t, cpu.X86.HasAVX512F, hasKernel)
 
 	const m, k, n = 70, 800, 90
 	for dtype, tolerance := range map[torch.DType]float64{torch.Float32: 1e-4, torch.BFloat16: 1e-2, torch.Float16: 2e-3} {
@@ -106,7 +105,70 @@ func TestTunedMatMul(t *testing.T) {
 
 	// Libraries add in different orders, which shows that the switch reaches the kernel.
 	differed := againstStock(t, 1e-3, func() tensors { return tensors{torch.Randn([]int{m, 5000}).Mm(torch.Randn([]int{5000, n}))} })
-	assert.Equal(t, hasOneDNN, differed)
+	assert.Equal(t, hasKernel, differed)
+}
+
+// withOwnProduct runs f with float32 products on the shim's kernel, whoever made the processor.
+func withOwnProduct(t *testing.T, f func()) {
+	force := native.NewFunc("tuned.force_matmul")
+	defer force.Call(false)
+	if !force.Call(true).Bool(0) {
+		t.Skip("this processor has no AVX-512")
+	}
+	torch.WithKernels(torch.KernelsTuned, func() { torch.Scope(f) })
+}
+
+// Small whole numbers make every sum exact, so one wrong term shows.
+func TestTunedProductIsExactAtEveryEdge(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	matrix := func(rows, columns int) *torch.Tensor { // a part of a larger one, stored by rows or by columns
+		if random.IntN(2) == 0 {
+			return torch.RandintLow(-4, 5, []int{rows, columns + 3}, torch.Float32).Narrow(1, 1, columns)
+		}
+		return torch.RandintLow(-4, 5, []int{columns, rows + 3}, torch.Float32).Narrow(1, 2, rows).T()
+	}
+	withOwnProduct(t, func() {
+		for range 150 {
+			sizes := []int{8 + random.IntN(110), 8 + random.IntN(600), 0}
+			sizes[2] = 1<<22/(sizes[0]*sizes[1]) + 8 + random.IntN(70) // or it is left to the stock kernel
+			random.Shuffle(3, func(i, j int) { sizes[i], sizes[j] = sizes[j], sizes[i] })
+			m, k, n := sizes[0], sizes[1], sizes[2]
+			torch.Scope(func() {
+				a, b, bias := matrix(m, k), matrix(k, n), matrix([]int{1, m}[random.IntN(2)], n)
+				want := a.To(torch.Float64).Mm(b.To(torch.Float64)).To(torch.Float32)
+				torch.WithThreads(1+random.IntN(5), func() {
+					require.True(t, want.Equal(a.Mm(b)), "%v", sizes)
+					require.True(t, want.Add(bias).Equal(aten.Addmm(bias, a, b)), "%v with a bias", sizes)
+				})
+			})
+		}
+	})
+}
+
+func TestTunedProductDependsOnNeitherThreadsNorOtherRows(t *testing.T) {
+	withOwnProduct(t, func() {
+		a, b := torch.Randn([]int{200, 1100}), torch.Randn([]int{1100, 300})
+		var alone, shared *torch.Tensor
+		torch.WithThreads(1, func() { alone = a.Narrow(0, 7, 50).Mm(b) })
+		torch.WithThreads(4, func() { shared = a.Mm(b).Narrow(0, 7, 50) })
+		oracle.Equal(t, alone, shared)
+	})
+}
+
+func TestTunedProductKeepsNothingForEachShape(t *testing.T) {
+	if !inChild(t, "OMP_NUM_THREADS=1") {
+		return
+	}
+	withOwnProduct(t, func() {
+		x, w := torch.Randn([]int{700, 128}), torch.Randn([]int{128, 128}).SetRequiresGrad(true)
+		step := func(rows int) { torch.Scope(func() { x.Narrow(0, 0, rows).Mm(w.T()).Square().Sum().Backward() }) }
+		step(700)
+		warm := residentMiB(t)
+		for rows := 256; rows < 700; rows++ {
+			step(rows)
+		}
+		assert.Less(t, residentMiB(t)-warm, 32)
+	})
 }
 
 func TestTunedBernoulliDrawsPyTorchsMasks(t *testing.T) {

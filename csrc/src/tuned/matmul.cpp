@@ -1,20 +1,21 @@
 // Matrix products, where libtorch picks a slow library for this CPU:
 //
-//   - float32 goes to oneDNN on AMD's processors that have AVX-512, which MKL does not use there.
+//   - float32 goes to gemm.cpp on AMD's processors that have AVX-512, where MKL is slower.
 //   - 16-bit floats are multiplied as float32 where the CPU has no instructions for them. The stock
 //     kernels also sum in float32 and round once, but convert inside their innermost loop.
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
+#include <ATen/ceil_div.h>
 #include <ATen/ops/addmm_cpu_dispatch.h>
 #include <ATen/ops/bmm_cpu_dispatch.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/full.h>
 #include <ATen/ops/mm_cpu_dispatch.h>
 
 #include <atomic>
 
-#include "compat/kernels.h"
 #include "core/binding.h"
+#include "tuned/gemm.h"
+#include "tuned/loops.h"
 #include "tuned/overrides.h"
 
 #ifdef __x86_64__
@@ -53,26 +54,9 @@ bool is_large_product(const Tensor& a, const Tensor& b, int64_t dims, double pro
          static_cast<double>(a.numel()) * static_cast<double>(b.size(-1)) >= products;
 }
 
-// Not every libtorch and CPU gives a true float32 product there, so it must first get one right
-// that needs every bit.
-bool onednn_works() {
-  static const bool works = [] {
-    if (!compat::has_onednn_matmul() || !at::hasMKLDNN()) return false;
-    constexpr float kFine = 1 + 0x1p-16f;
-    const Tensor sum = at::full({64, 64}, 1, at::kFloat);
-    try {
-      compat::onednn_matmul(at::full({64, 64}, kFine, at::kFloat), sum.clone(), sum, 1);
-    } catch (const std::exception&) {
-      return false;
-    }
-    return sum.equal(at::full({64, 64}, 64 * kFine + 1, at::kFloat));
-  }();
-  return works;
-}
-
-bool takes_onednn(const Tensor& a, const Tensor& b) {
+bool takes_gemm(const Tensor& a, const Tensor& b) {
   return ((kProcessor.amd && at::hasMKL()) || forced) && enabled() &&
-         a.scalar_type() == at::kFloat && is_large_product(a, b, 2, 0x1p22) && onednn_works();
+         a.scalar_type() == at::kFloat && is_large_product(a, b, 2, 0x1p22) && gemm::is_supported();
 }
 
 bool takes_float32(const Tensor& a, const Tensor& b, int64_t dims) {
@@ -81,15 +65,70 @@ bool takes_float32(const Tensor& a, const Tensor& b, int64_t dims) {
   return slow && enabled() && is_large_product(a, b, dims, 0x1p18);
 }
 
-// oneDNN is fast only on whole rows or whole columns.
-Tensor dense(const Tensor& t) { return t.is_non_overlapping_and_dense() ? t : t.contiguous(); }
+// Returns t, or a copy if it is stored neither by rows nor by columns.
+Tensor with_unit_stride(const Tensor& t) {
+  return t.stride(0) == 1 || t.stride(1) == 1 ? t : t.contiguous();
+}
+
+gemm::View<const float> view_of(const Tensor& t) {
+  return {t.const_data_ptr<float>(), t.stride(0), t.stride(1)};
+}
+
+// Divides a result among threads, in rectangles of one size.
+struct Grid {
+  int64_t height, width;
+  int64_t down, across;  // how many rectangles
+};
+
+// Each thread copies all the rows of a and the columns of b that it needs, so of two rectangles
+// with one area the squarer is the cheaper.
+Grid best_grid(int64_t rows, int64_t columns, int64_t threads) {
+  constexpr int64_t kCopyCost = 16;  // of an element, in multiplications
+  const auto cost = [](const Grid& g) {
+    return g.height * g.width + kCopyCost * (g.height + g.width);
+  };
+  Grid best{rows, columns, 1, 1};
+  for (int64_t across = 1; across <= threads; ++across) {
+    Grid g{};
+    g.height = at::round_up(at::ceil_div(rows, threads / across), gemm::kTileRows);
+    g.width = at::round_up(at::ceil_div(columns, across), gemm::kTileColumns);
+    g.down = at::ceil_div(rows, g.height);
+    g.across = at::ceil_div(columns, g.width);
+    if (cost(g) < cost(best)) best = g;
+  }
+  return best;
+}
+
+// Returns a × b + bias. The bias may be undefined.
+Tensor multiply(const Tensor& any_a, const Tensor& any_b, const Tensor& bias) {
+  const Tensor a = with_unit_stride(any_a), b = with_unit_stride(any_b);
+  const Tensor result = at::empty({a.size(0), b.size(1)}, a.options());
+  gemm::Product p{a.size(0),
+                  a.size(1),
+                  b.size(1),
+                  view_of(a),
+                  view_of(b),
+                  {},
+                  {result.mutable_data_ptr<float>(), b.size(1), 1}};
+  if (bias.defined()) {
+    p.addend = view_of(bias.expand_as(result));
+    if (p.addend.column_stride != 1) p.addend = view_of(result.copy_(bias));
+  }
+  const Grid grid = best_grid(p.rows, p.columns, at::get_num_threads());
+  const int64_t tasks = grid.down * grid.across;
+  const int64_t scratch_each = gemm::scratch_size(p.part(0, grid.height, 0, grid.width));
+  const Tensor scratch = at::empty({tasks, scratch_each}, a.options());
+  float* const scratch_data = scratch.mutable_data_ptr<float>();
+  parallel_for(tasks, tasks > 1 ? a.numel() * p.columns : 0, [&](int64_t n) {
+    const int64_t row = n / grid.across * grid.height, column = n % grid.across * grid.width;
+    gemm::multiply(p.part(row, grid.height, column, grid.width), scratch_data + n * scratch_each);
+  });
+  return result;
+}
 
 Tensor mm(const Tensor& a, const Tensor& b) {
   if (takes_float32(a, b, 2)) return tuned::mm(a.to(at::kFloat), b.to(at::kFloat)).to(a.dtype());
-  if (!takes_onednn(a, b)) return at::cpu::mm(a, b);
-  Tensor result = at::empty({a.size(0), b.size(1)}, a.options());
-  compat::onednn_matmul(dense(a), dense(b), result, 0);
-  return result;
+  return takes_gemm(a, b) ? multiply(a, b, Tensor()) : at::cpu::mm(a, b);
 }
 
 bool is_one(const at::Scalar& s) { return !s.isComplex() && s.toDouble() == 1; }
@@ -97,7 +136,7 @@ bool is_one(const at::Scalar& s) { return !s.isComplex() && s.toDouble() == 1; }
 Tensor addmm(const Tensor& bias, const Tensor& a, const Tensor& b, const at::Scalar& beta,
              const at::Scalar& alpha) {
   const bool widen = takes_float32(a, b, 2);
-  if (!(widen || takes_onednn(a, b)) || !is_one(beta) || !is_one(alpha) || !bias.is_cpu() ||
+  if (!(widen || takes_gemm(a, b)) || !is_one(beta) || !is_one(alpha) || !bias.is_cpu() ||
       bias.dtype() != a.dtype() || !at::is_expandable_to(bias.sizes(), {a.size(0), b.size(1)})) {
     return at::cpu::addmm(bias, a, b, beta, alpha);
   }
@@ -105,9 +144,7 @@ Tensor addmm(const Tensor& bias, const Tensor& a, const Tensor& b, const at::Sca
     return tuned::addmm(bias.to(at::kFloat), a.to(at::kFloat), b.to(at::kFloat), 1, 1)
         .to(a.dtype());
   }
-  Tensor result = at::empty({a.size(0), b.size(1)}, a.options()).copy_(bias);
-  compat::onednn_matmul(dense(a), dense(b), result, 1);
-  return result;
+  return multiply(a, b, bias);
 }
 
 Tensor bmm(const Tensor& a, const Tensor& b) {
@@ -124,7 +161,7 @@ const Overrides kMatmulKernels{[](torch::Library& aten) {
 const Definitions kMatmulFunctions{[] {
   define("tuned.force_matmul", [](bool on) {
     forced = on;
-    return onednn_works();
+    return gemm::is_supported();
   });
 }};
 
