@@ -2701,3 +2701,35 @@ func (t *Tensor) ScatterAdd(dim int, index *Tensor, src *Tensor, options ...Opti
 	defer c.End()
 	return (*Tensor)(c.NextTensor())
 }
+
+var opSTFT = native.NewWrapper("aten::stft.center", "self n_fft")
+
+// STFT calls this operator:
+//
+//	aten::stft.center(Tensor self, int n_fft, int? hop_length=None, int? win_length=None, Tensor? window=None, bool center=True, str pad_mode="reflect", bool normalized=False, bool? onesided=None, bool? return_complex=None, bool? align_to_window=None) -> Tensor
+//
+// It equals Python's stft, and ISTFT inverts it.
+func (t *Tensor) STFT(nFFT int, options ...Option) *Tensor {
+	c := opSTFT.Begin()
+	c.Tensor((*native.Tensor)(t))
+	c.Int(nFFT)
+	native.Options(c, options)
+	c.Run()
+	defer c.End()
+	return (*Tensor)(c.NextTensor())
+}
+
+var opISTFT = native.NewWrapper("aten::istft", "self n_fft")
+
+// ISTFT calls this operator:
+//
+//	aten::istft(Tensor self, int n_fft, int? hop_length=None, int? win_length=None, Tensor? window=None, bool center=True, bool normalized=False, bool? onesided=None, int? length=None, bool return_complex=False) -> Tensor
+func (t *Tensor) ISTFT(nFFT int, options ...Option) *Tensor {
+	c := opISTFT.Begin()
+	c.Tensor((*native.Tensor)(t))
+	c.Int(nFFT)
+	native.Options(c, options)
+	c.Run()
+	defer c.End()
+	return (*Tensor)(c.NextTensor())
+}

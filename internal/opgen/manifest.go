@@ -101,11 +101,16 @@ func readEveryday(path string, operators []operator) ([]operator, error) {
 	var everyday []operator
 	for _, word := range slices.Concat(rows...) {
 		name, variadic := strings.CutSuffix(word, "...")
-		i := slices.IndexFunc(operators, func(op operator) bool { return op.name == name })
+		name, inAten, renamed := strings.Cut(name, "=")
+		if !renamed {
+			inAten = name
+		}
+		i := slices.IndexFunc(operators, func(op operator) bool { return op.name == inAten })
 		if i < 0 {
-			return nil, fmt.Errorf("%s: no operator is called %s", path, name)
+			return nil, fmt.Errorf("%s: no operator is called %s", path, inAten)
 		}
 		op := operators[i]
+		op.name = name
 		op.variadic = variadic
 		op.method = len(op.params) > 0 && op.params[0].Type == "Tensor" && op.params[0].Name == "self"
 		everyday = append(everyday, op)

@@ -56,6 +56,13 @@ var resultTypes = map[string]mapping{
 	"ScalarType": {"torch.DType", "torch.DType(c.Next().(native.DType))"},
 }
 
+// remarks end the comments of operators whose names would mislead someone who knows PyTorch.
+var remarks = map[string]string{
+	"aten::stft": "Deprecated: Unlike Python's stft, it does not centre its frames, so [ISTFT] does not invert it.\n" +
+		"Use [torch.Tensor.STFT] or [STFTCenter], whose option center can be false.",
+	"aten::stft.center": "It equals Python's stft, and ISTFT inverts it.",
+}
+
 // source is a generated file.
 type source struct {
 	pkg  string
@@ -123,6 +130,9 @@ func (s *source) add(op operator) error {
 	}
 	fmt.Fprintf(&s.body, "\nvar op%s = native.NewWrapper(%q, %q)\n\n", op.name, op.schema.Name, strings.Join(names, " "))
 	fmt.Fprintf(&s.body, "// %s calls this operator:\n//\n//\t%s\n", op.name, op.schema.Text)
+	if remark := remarks[op.schema.Name]; remark != "" {
+		fmt.Fprintf(&s.body, "//\n// %s\n", strings.ReplaceAll(remark, "\n", "\n// "))
+	}
 	fmt.Fprintf(&s.body, "func %s %s(%s) (%s) {\nc := op%[2]s.Begin()\n%[5]s\n}\n",
 		receiver, op.name, strings.Join(params, ", "), strings.Join(results, ", "), strings.Join(code, "\n"))
 	return nil

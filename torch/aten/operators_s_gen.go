@@ -1760,6 +1760,9 @@ var opSTFT = native.NewWrapper("aten::stft", "self n_fft")
 // STFT calls this operator:
 //
 //	aten::stft(Tensor self, int n_fft, int? hop_length=None, int? win_length=None, Tensor? window=None, bool normalized=False, bool? onesided=None, bool? return_complex=None, bool? align_to_window=None) -> Tensor
+//
+// Deprecated: Unlike Python's stft, it does not centre its frames, so [ISTFT] does not invert it.
+// Use [torch.Tensor.STFT] or [STFTCenter], whose option center can be false.
 func STFT(self *torch.Tensor, nFFT int, options ...torch.Option) *torch.Tensor {
 	c := opSTFT.Begin()
 	c.Tensor((*native.Tensor)(self))
@@ -1775,6 +1778,8 @@ var opSTFTCenter = native.NewWrapper("aten::stft.center", "self n_fft")
 // STFTCenter calls this operator:
 //
 //	aten::stft.center(Tensor self, int n_fft, int? hop_length=None, int? win_length=None, Tensor? window=None, bool center=True, str pad_mode="reflect", bool normalized=False, bool? onesided=None, bool? return_complex=None, bool? align_to_window=None) -> Tensor
+//
+// It equals Python's stft, and ISTFT inverts it.
 func STFTCenter(self *torch.Tensor, nFFT int, options ...torch.Option) *torch.Tensor {
 	c := opSTFTCenter.Begin()
 	c.Tensor((*native.Tensor)(self))

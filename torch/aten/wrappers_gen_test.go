@@ -1508,4 +1508,6 @@ var wrappers = []wrapper{
 	{"aten::one_hot", (*torch.Tensor).OneHot},
 	{"aten::scatter.src", (*torch.Tensor).Scatter},
 	{"aten::scatter_add", (*torch.Tensor).ScatterAdd},
+	{"aten::stft.center", (*torch.Tensor).STFT},
+	{"aten::istft", (*torch.Tensor).ISTFT},
 }
