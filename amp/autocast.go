@@ -20,7 +20,7 @@ func Autocast(device torch.Device, precision Precision, f func()) {
 	if err := precision.check(); err != nil {
 		native.Fail("Autocast: %w", err)
 	}
-	native.Guarded(enterAutocast, f, device, precision.DType())
+	native.InMode(enterAutocast, f, device, precision.DType())
 }
 
 // CheckSupport tries a small matrix product at that precision on the device, and says what is

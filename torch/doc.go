@@ -15,8 +15,8 @@
 // # Memory
 //
 // A tensor belongs to the garbage collector, which Gallop runs as native memory grows, so code that
-// ignores memory is correct and bounded. Code that must be fast or tight frees at once, with
-// [Scope], [Tidy] and [Tensor.Free]. Using a freed tensor is an [*Error], never a read of freed
+// ignores memory is correct and bounded, in a scope too. Code that must be fast or tight frees at once,
+// with [Scope], [Tidy] and [Tensor.Free]. Using a freed tensor is an [*Error], never a read of freed
 // memory. A *Tensor is a handle: freeing one leaves its views, and the autograd graph, intact.
 //
 // # Goroutines
@@ -25,9 +25,10 @@
 // when the function returns or panics. A new goroutine inherits none of them. Goroutines may share
 // tensors under the usual rule: none may write to a tensor while another uses it.
 //
-// The outermost scope or mode locks its goroutine to a thread. Go requires that an iterator from
-// [iter.Pull] be created and advanced under the same locking, so do both inside that outermost
-// function, or both outside it.
+// The outermost scope or mode locks its goroutine to a thread, unless many goroutines are locked
+// already, and gallop.Run always does. Go ends the process unless an iterator from [iter.Pull] is
+// created and advanced under the same locking, so do both inside that outermost function, or both
+// outside it.
 package torch
 
 //go:generate go run ../internal/opgen

@@ -102,6 +102,37 @@ func TestSimulatedOperatorThatRunsOutOfMemoryIsTriedAgain(t *testing.T) {
 	}
 }
 
+func TestSimulatedScopeGivesUpItsDeadWhenMemoryRunsOut(t *testing.T) {
+	device := gpu.NeedSimulated(t, 1)
+	native.Collect()
+	gpu.LimitMemory(t, int(gpuMemory(t, device).Allocated)+32*mebibyte)
+	torch.Scope(func() {
+		x := torch.Zeros([]int{mebibyte / 4}, device)
+		for range 200 {
+			x = x.AddScalar(1)
+		}
+		assert.InDelta(t, 200, x.Max().Item(), 0)
+	})
+}
+
+func TestSimulatedBudgetStretchesBesideALargeHeap(t *testing.T) {
+	defer native.Collect() // so that later tests find the heap small again
+	device := gpu.NeedSimulated(t, 1)
+	pointers := make([]*int, 128*mebibyte/8)
+	collectionsWith := func(room int) uint64 {
+		native.Collect()
+		gpu.LimitMemory(t, int(gpuMemory(t, device).Allocated)+room)
+		before := forcedCollections()
+		for range 30 {
+			torch.Empty([]int{8 * mebibyte}, torch.Uint8, device)
+		}
+		return forcedCollections() - before
+	}
+	assert.GreaterOrEqual(t, collectionsWith(100*mebibyte), uint64(9))
+	assert.LessOrEqual(t, collectionsWith(4096*mebibyte), uint64(1))
+	runtime.KeepAlive(pointers)
+}
+
 func TestSimulatedOutOfMemoryIsAnErrorThatFreesTheDead(t *testing.T) {
 	device := gpu.NeedSimulated(t, 1)
 	defer debug.SetGCPercent(debug.SetGCPercent(-1))

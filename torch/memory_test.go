@@ -1,12 +1,17 @@
 package torch_test
 
 import (
+	"fmt"
 	"math/rand/v2"
+	"runtime"
+	"runtime/metrics"
 	"sync"
 	"testing"
+	"testing/fstest"
 
 	"github.com/stretchr/testify/assert"
 
+	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -35,6 +40,147 @@ func TestALoopThatIgnoresMemoryIsBounded(t *testing.T) {
 			goroutines.Wait()
 			t.Logf("peak: %d MiB", peakMiB(t))
 			assert.Less(t, peakMiB(t), 512)
+		})
+	}
+}
+
+func TestALongComputationInOneScopeIsBounded(t *testing.T) {
+	for name, around := range map[string]func(func()){
+		"scope":  torch.Scope,
+		"nested": func(f func()) { torch.Scope(func() { torch.NoGrad(func() { torch.Scope(f) }) }) },
+		"roaming": func(f func()) {
+			whileThreadsAreTaken(func() { torch.Scope(func() { torch.NoGrad(f) }) })
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			if !inChild(t, "GOGC=off") {
+				return
+			}
+			var first, last, kept *torch.Tensor
+			most := int64(0)
+			around(func() {
+				first, kept = torch.Zeros([]int{floatsPerMiB}), one()
+				last = first
+				for i := range 600 {
+					if i%2 == 0 {
+						last = last.AddScalar(1)
+					} else { // its result arrives from an inner scope
+						last = torch.Tidy(func() *torch.Tensor { return last.AddScalar(2).AddScalar(-1) })
+					}
+					most = max(most, torch.LiveBytes())
+				}
+				assert.InDelta(t, 600, last.Sub(first).Max().Item(), 0)
+				kept.Keep()
+			})
+			assert.Less(t, most>>20, int64(80))
+			assert.Equal(t, []bool{false, false, true}, alive(first, last, kept), "the scope's end still frees")
+			assert.Equal(t, 1, torch.LiveTensors())
+			kept = nil
+			native.Collect()
+			assert.Zero(t, torch.LiveTensors())
+		})
+	}
+}
+
+func TestTidyReturnsATensorThatOutlivedACollection(t *testing.T) {
+	var result *torch.Tensor
+	torch.Scope(func() {
+		result = torch.Tidy(func() *torch.Tensor {
+			early := one()
+			for before := forcedCollections(); forcedCollections() == before; {
+				torch.Empty([]int{16 * floatsPerMiB})
+			}
+			return early
+		})
+		native.Collect()
+		assert.Equal(t, []bool{true}, alive(result))
+	})
+	assert.Equal(t, []bool{false}, alive(result))
+}
+
+// The scope's goroutine never finds memory over the limit: the other one has always just collected.
+func TestAScopeIsBoundedWhenAnotherGoroutineCollects(t *testing.T) {
+	if !inChild(t, "GOGC=off") {
+		return
+	}
+	torch.Scope(func() {
+		for range 100 {
+			torch.Empty([]int{4 * floatsPerMiB})
+			var other sync.WaitGroup
+			other.Go(func() {
+				for before := forcedCollections(); forcedCollections() == before; {
+					torch.Empty([]int{16 * floatsPerMiB})
+				}
+			})
+			other.Wait()
+		}
+		assert.Less(t, torch.LiveBytes()>>20, int64(64))
+	})
+}
+
+func TestTinyTensorsInOneScopeAreBounded(t *testing.T) {
+	if !inChild(t, "GOGC=off") {
+		return
+	}
+	torch.Scope(func() {
+		x, most := one(), 0
+		for range 500_000 {
+			x.Detach()
+			most = max(most, torch.LiveTensors())
+		}
+		assert.Less(t, most, 300_000)
+	})
+	native.Collect()
+	assert.Zero(t, torch.LiveTensors())
+}
+
+func forcedCollections() uint64 {
+	sample := []metrics.Sample{{Name: "/gc/cycles/forced:gc-cycles"}}
+	metrics.Read(sample)
+	return sample[0].Value.Uint64()
+}
+
+func TestStepsThatRepeatForceNoCollection(t *testing.T) {
+	if !inChild(t) {
+		return
+	}
+	step := func() {
+		torch.Scope(func() {
+			var activations tensors
+			for range 50 {
+				activations = append(activations, torch.Empty([]int{8 * floatsPerMiB}))
+			}
+			runtime.KeepAlive(activations)
+		})
+	}
+	step()
+	before := forcedCollections()
+	for range 5 {
+		step()
+	}
+	assert.Equal(t, before, forcedCollections())
+}
+
+func TestALargeHeapIsScannedLessOftenIfThereIsRoom(t *testing.T) {
+	for name, test := range map[string]struct{ freeMiB, collections, peakMiB int }{
+		"room":    {16 << 10, 4, 4*64 + 192},
+		"no_room": {100, 16, 80},
+	} {
+		t.Run(name, func(t *testing.T) {
+			if !inChild(t) {
+				return
+			}
+			native.Root = fstest.MapFS{"proc/meminfo": {Data: fmt.Appendf(nil, "MemAvailable: %d kB", test.freeMiB<<10)}}
+			pointers := make([]*int, 64<<20/8) // neither its pages nor the tensors' are ever written
+			runtime.GC()
+			before, most := forcedCollections(), int64(0)
+			for range 128 {
+				torch.Empty([]int{8 * floatsPerMiB})
+				most = max(most, torch.LiveBytes())
+			}
+			assert.LessOrEqual(t, int(forcedCollections()-before), test.collections)
+			assert.LessOrEqual(t, int(most>>20), test.peakMiB)
+			runtime.KeepAlive(pointers)
 		})
 	}
 }

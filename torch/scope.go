@@ -16,15 +16,21 @@ import "github.com/gallop-ml/gallop/internal/native"
 // collector. So a function can open a scope without knowing who owns its arguments: it cannot free
 // them. Storing a handle in a struct or sending it to another goroutine does not change its owner.
 //
-// An operator takes no scope as an argument. It finds the scope through the thread, which is where
-// libtorch keeps its own modes too, so a scope locks its goroutine to the thread and takes a function
-// in order to unlock it. Package native does this bookkeeping.
+// Owning a handle does not keep it alive. If memory grows far enough inside a scope to start a collection,
+// the collector takes the scope's unreachable tensors too. So a scope is never needed for correctness,
+// and one that is too wide costs only speed: its end is the latest that its tensors go.
+//
+// An operator takes no scope as an argument. It finds the scope through its goroutine, as it does the
+// modes, and a scope takes a function so that it is sure to be closed on that goroutine. Package native
+// does this bookkeeping.
 
 // Scope runs f, and then frees every tensor that this goroutine made in it, except those that were
 // kept with [Tensor.Keep]. It does so also if f panics. Scopes nest.
 //
 // It never frees a tensor that was made before it began, or by another goroutine. Assigning a tensor
 // to an outer variable does not keep it: a later use is an [*Error]. To get one out, use [Tidy].
+//
+// Tensors that f has dropped may go sooner, by the garbage collector, so a long f is bounded too.
 func Scope(f func()) { native.Scope(func(native.Spare) { f() }) }
 
 // Tidy is [Scope] for a function with a result. The tensors in the result, which may be a tensor or

@@ -1,12 +1,17 @@
 package torch_test
 
 import (
+	"fmt"
+	"os"
+	"path/filepath"
 	"runtime"
 	"sync"
 	"testing"
+	"testing/fstest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
@@ -44,15 +49,68 @@ func TestShortLivedGoroutinesDoNotMultiplyThreads(t *testing.T) {
 			warmThreads, warmMemory := convolve(2)
 			threads, memory := convolve(3)
 			t.Logf("%d threads and %d MiB, then %d and %d", warmThreads, warmMemory, threads, memory)
-			// Go gives each pinned goroutine a thread. Only a few of those may have a team.
+			// Some goroutines in scopes have threads of their own. Only a few of those may have a team.
 			limit := 20 * team
 			if name == "at_once_scoped" {
-				limit += test.together
+				limit += 64
 			}
 			assert.Less(t, threads, limit)
 			assert.Less(t, memory-warmMemory, 50)
 		})
 	}
+}
+
+func TestThreadsFollowACPUQuota(t *testing.T) {
+	for name, test := range map[string]struct {
+		quota       string
+		env         []string
+		least, most int
+	}{
+		"one_core":  {"150000", nil, 1, 1},
+		"generous":  {"100000000", nil, 1, runtime.NumCPU()},
+		"overruled": {"150000", []string{"OMP_NUM_THREADS=3", "MKL_DYNAMIC=false"}, 3, 3},
+	} {
+		t.Run(name, func(t *testing.T) {
+			if os.Getenv(childVariable) == "" {
+				for _, name := range []string{"OMP_NUM_THREADS", "MKL_NUM_THREADS"} {
+					t.Setenv(name, "") // so that it is restored
+					require.NoError(t, os.Unsetenv(name))
+				}
+			}
+			if !inChild(t, test.env...) {
+				return
+			}
+			root := t.TempDir()
+			require.NoError(t, os.CopyFS(root, fstest.MapFS{
+				"proc/self/cgroup":          {Data: []byte("0::/job\n")},
+				"proc/self/mountinfo":       {Data: []byte("30 22 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n")},
+				"sys/fs/cgroup/job/cpu.max": {Data: []byte(test.quota + " 100000\n")},
+			}))
+			native.Root = os.DirFS(root)
+			torch.Scope(func() {
+				elsewhere := make(chan int)
+				go func() { elsewhere <- torch.Threads() }()
+				assert.Equal(t, torch.Threads(), <-elsewhere)
+				assert.GreaterOrEqual(t, torch.Threads(), test.least)
+				assert.LessOrEqual(t, torch.Threads(), test.most)
+			})
+		})
+	}
+}
+
+func TestOpenMPHasNoFileToLeaveBehind(t *testing.T) {
+	if !inChild(t) {
+		return
+	}
+	files := func() []string {
+		found, err := filepath.Glob(fmt.Sprintf("/dev/shm/__KMP_*_%d_*", os.Getpid()))
+		require.NoError(t, err)
+		return found
+	}
+	require.NoError(t, native.Load()) // all that a launcher does
+	assert.Empty(t, files())
+	torch.WithThreads(2, func() { torch.Ones([]int{1 << 20}).Sum() })
+	assert.Empty(t, files())
 }
 
 func TestOverridesEndWhenTheirBodyPanics(t *testing.T) {

@@ -16,8 +16,8 @@ type Call struct {
 
 	reply   *reply
 	results []uint64 // those not read yet
-	thread  *thread  // nil unless the goroutine is pinned
-	strayed bool     // whether a result went to the garbage collector
+	local   *local   // nil unless the goroutine is in a scope or a mode
+	made    bool     // whether a result is a tensor
 }
 
 var calls = sync.Pool{New: func() any { return &Call{reply: new(reply)} }}
@@ -43,11 +43,14 @@ func (c *Call) End() {
 	for _, id := range c.callbacks {
 		forget(id) // the shim never saw them
 	}
-	strayed, cpuBytes := c.strayed, c.reply.cpuBytes()
+	made, caller, cpuBytes := c.made, c.local, c.reply.cpuBytes()
 	*c = Call{args: c.args[:0], held: c.held, reply: c.reply}
 	calls.Put(c)
-	if strayed {
-		relieve(cpuBytes)
+	if made {
+		if caller != nil {
+			caller.followCollections()
+		}
+		collectIfDue(cpuBytes)
 	}
 }
 
@@ -76,15 +79,24 @@ func (c *Call) send(address uintptr) error {
 			return err
 		}
 	}
+	roaming := roamer()
+	if roaming != nil && !roaming.pinned && len(roaming.modes) > 0 {
+		roaming.pin()
+		defer roaming.unpin()
+		roaming.setModes()
+	}
 	c.callbacks = nil
 	results, status := c.reply.invoke(address, c.args, c.data)
 	if status == outOfMemory || status == outOfMemoryUndone {
-		Collect() // dead tensors may hold what is needed, now or when the program tries again
+		collectEverything() // dead tensors may hold what is needed, now or when the program tries again
 	}
 	if status == outOfMemoryUndone {
 		results, status = c.reply.invoke(address, c.args, c.data)
 	}
-	c.results, c.thread = results, threadFor(c.reply.token())
+	c.results, c.local = results, roaming
+	if roaming == nil {
+		c.local = pinnedAt(c.reply.token())
+	}
 	c.letGo()
 	if status != succeeded {
 		return panics.errorFor(c.NextString())

@@ -37,21 +37,29 @@ func gallopInvoke(id, pending C.uintptr_t, args *C.uint64_t, length C.size_t) {
 	// The operator that called us may hold the last place, which our own operators would wait for.
 	kernels.leave()
 	defer kernels.enter()
-	Scope(func(s Spare) {
-		returned := false
-		// Nothing may unwind through the C++ frames below.
-		defer func() {
-			if p := recover(); p != nil {
-				_, _ = finishCallback.Try(int(pending), panics.describe(p))
-			} else if !returned {
-				// runtime.Goexit skips the destructors that would restore this thread's modes. A thread
-				// that is still locked ends with its goroutine, so no other can inherit them.
-				runtime.LockOSThread()
-			}
-		}()
-		in := Call{results: unsafe.Slice((*uint64)(args), length), thread: s.thread}
-		results := cgo.Handle(id).Value().(Callback)(in.rest())
-		finishCallback.Call(append([]any{int(pending), nil}, results...)...)
-		returned = true
+	// Pinned, since a roaming goroutine would set its own modes over those that libtorch has set.
+	Pinned(func() {
+		Scope(func(s Spare) {
+			in := Call{results: unsafe.Slice((*uint64)(args), length), local: s.local}
+			answer(int(pending), cgo.Handle(id), &in)
+		})
 	})
+}
+
+// answer runs a callback, and gives the shim its results or its panic.
+func answer(pending int, callback cgo.Handle, in *Call) {
+	returned := false
+	// Nothing may unwind through the C++ frames below.
+	defer func() {
+		if p := recover(); p != nil {
+			_, _ = finishCallback.Try(pending, panics.describe(p))
+		} else if !returned {
+			// runtime.Goexit skips the destructors that would restore this thread's modes. A thread
+			// that is still locked ends with its goroutine, so no other can inherit them.
+			runtime.LockOSThread()
+		}
+	}()
+	results := callback.Value().(Callback)(in.rest())
+	finishCallback.Call(append([]any{pending, nil}, results...)...)
+	returned = true
 }

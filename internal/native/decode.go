@@ -18,13 +18,16 @@ func (c *Call) NextTensor() *Tensor {
 		return nil
 	}
 	t := new(Tensor)
-	t.handle.init(uintptr(c.word()), gpuCharge(first>>8))
-	if c.thread != nil && c.thread.depth > 0 {
-		c.thread.adopt(t)
+	r := reference{uintptr(c.word()), gpuCharge(first >> 8)}
+	if c.local != nil && c.local.depth > 0 {
+		s := c.local.innermost()
+		t.handle.init(r, s.owner)
+		s.add(t)
 	} else {
+		t.handle.init(r, 0)
 		t.handle.collectLater()
-		c.strayed = true
 	}
+	c.made = true
 	return t
 }
 
@@ -91,7 +94,7 @@ func (c *Call) Next() any {
 		return complex(re, math.Float64frombits(c.word()))
 	case tagObject:
 		o := new(Object)
-		o.handle.init(uintptr(c.word()), 0)
+		o.handle.init(reference{address: uintptr(c.word())}, 0)
 		o.handle.collectLater()
 		return o
 	case tagDType:

@@ -22,9 +22,10 @@
 // A tensor that a call returns belongs to the innermost [Scope] of the calling goroutine, or to the
 // garbage collector if there is none. An object always belongs to the collector. A call holds its
 // arguments, so that a Free on another goroutine takes effect only when the call has returned.
+// scope.go explains how a scope stays bounded, and collect.go when the collector runs.
 //
 // # Threads
 //
-// libtorch keeps modes in thread-local storage. [Pinned] locks a goroutine to its thread and leaves
-// a token there, which every reply carries back. That is how a call finds its goroutine's scope.
+// libtorch keeps modes in thread-local storage, while goroutines move between threads. goroutine.go
+// explains how a call finds the scope and the modes of its goroutine.
 package native

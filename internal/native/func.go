@@ -58,6 +58,11 @@ func (f *Func) resolve() (uintptr, error) {
 	if err := Load(); err != nil {
 		return 0, err
 	}
+	firstCall.Do(startOpenMP)
+	return f.lookUp()
+}
+
+func (f *Func) lookUp() (uintptr, error) {
 	c := f.Begin()
 	defer c.End()
 	c.String(f.name)

@@ -1,6 +1,9 @@
 package native
 
-import "sync/atomic"
+import (
+	"math"
+	"sync/atomic"
+)
 
 // Between two collections, what the garbage collector owns on a GPU may grow by a sixteenth, within
 // these bounds. That is far less than on the host: a GPU is often nearly full, and a backward pass
@@ -14,6 +17,15 @@ const (
 type gpuBudget struct {
 	charged atomic.Int64
 	lowest  atomic.Int64 // since the last collection
+}
+
+// excess returns the growth since the last collection if that is over the budget, and otherwise 0.
+func (b *gpuBudget) excess() int64 {
+	lowest := b.lowest.Load()
+	if growth := b.charged.Load() - lowest; growth > min(max(lowest/16, minGPUGrowth), maxGPUGrowth) {
+		return growth
+	}
+	return 0
 }
 
 var (
@@ -31,8 +43,8 @@ func (c gpuCharge) add() {
 	if c.bytes() == 0 {
 		return
 	}
-	charged, lowest := c.budget().charged.Add(c.bytes()), c.budget().lowest.Load()
-	if charged-lowest > min(max(lowest/16, minGPUGrowth), maxGPUGrowth) {
+	c.budget().charged.Add(c.bytes())
+	if c.budget().excess() > 0 {
 		gpuOverBudget.Store(true)
 	}
 }
@@ -47,7 +59,29 @@ func (c gpuCharge) remove() {
 	}
 }
 
-// renewGPUBudgets follows a collection.
+var gpuMemory = NewFunc("cuda.memory")
+
+// gpuExcess returns by how much the GPUs that are over budget have grown, and the least memory that
+// one of them has free.
+func gpuExcess() (growth, free int64) {
+	const cudaDevice, freeBytes = 1 << 8, 4 // as gallop.h codes a device; the place in gpuMemory's results
+	free = math.MaxInt64
+	for i := range gpuBudgets {
+		excess := gpuBudgets[i].excess()
+		if excess == 0 {
+			continue
+		}
+		growth += excess
+		stats, err := gpuMemory.Try(Device(cudaDevice + i + 1))
+		if err != nil { // another kind of accelerator
+			return growth, 0
+		}
+		free = min(free, int64(stats.Int(freeBytes)))
+	}
+	return growth, free
+}
+
+// renewGPUBudgets counts growth from now on.
 func renewGPUBudgets() {
 	gpuOverBudget.Store(false)
 	for i := range gpuBudgets {

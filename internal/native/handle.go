@@ -36,16 +36,19 @@ func (t *Tensor) Keep() {
 	}
 }
 
-// The low bits of a handle's state count the calls that are using it. Whoever brings the state to
-// zero releases the native reference, so a Free never pulls it from under a running call.
+// A handle's state is one word, so that Free, Keep and the end of a scope can race with calls and with
+// each other. Its low bits count the calls that are using it. The native reference is released when it
+// is neither alive nor in use, so a Free never pulls that from under a running call.
 const (
-	alive  = 1 << 31
-	scoped = 1 << 30
+	users       = 1<<30 - 1
+	collectable = 1 << 30 // the garbage collector releases it, unless somebody does so first
+	alive       = 1 << 31
+	owners      = ^uint64(1<<32 - 1) // the number of the scope that owns it, or 0
 )
 
 type handle struct {
 	self  *handle // tells a copy of the struct, which owns nothing, from the original
-	state atomic.Uint32
+	state atomic.Uint64
 	reference
 	cleanup runtime.Cleanup
 }
@@ -72,15 +75,20 @@ func (r reference) isTensor() bool { return r.address&1 == 0 }
 // tensorOverhead is about what a tensor costs in native memory besides its elements.
 const tensorOverhead = 512
 
-func (h *handle) init(address uintptr, gpu gpuCharge) {
-	h.self, h.reference = h, reference{address, gpu}
-	h.state.Store(alive)
+func (h *handle) init(r reference, owner uint64) {
+	h.self, h.reference = h, r
+	h.state.Store(alive | owner)
 	if h.isTensor() {
 		liveTensors.Add(1)
 	}
 }
 
+// collectLater has the garbage collector release the reference once the handle is unreachable. The
+// caller must hold the handle, or be the only one to know it.
 func (h *handle) collectLater() {
+	if h.state.Or(collectable)&collectable != 0 {
+		return
+	}
 	h.charge()
 	h.cleanup = runtime.AddCleanup(h, func(r reference) {
 		r.discharge()
@@ -93,11 +101,26 @@ func (h *handle) keep() error {
 		return err
 	}
 	defer h.letGo()
-	if h.state.And(^uint32(scoped))&scoped != 0 {
+	if h.state.And(^owners)&owners != 0 {
 		h.collectLater()
-		relieve(CPUBytes())
+		collectIfDue(CPUBytes())
 	}
 	return nil
+}
+
+func (h *handle) ownedBy(owner uint64) bool { return h.state.Load()&owners == owner }
+
+// move changes the handle's owner, and reports whether it had the first one.
+func (h *handle) move(from, to uint64) bool {
+	for {
+		state := h.state.Load()
+		if state&owners != from || h.self != h {
+			return false
+		}
+		if h.state.CompareAndSwap(state, state&^owners|to) {
+			return true
+		}
+	}
 }
 
 func (h *handle) hold(kind string) error {
@@ -116,38 +139,42 @@ func (h *handle) hold(kind string) error {
 }
 
 func (h *handle) letGo() {
-	if h.state.Add(^uint32(0)) == 0 {
+	if h.state.Add(^uint64(0))&^collectable == 0 {
 		h.destroy()
 	}
 }
 
 func (h *handle) free() {
-	if h.self == h && h.disown(alive) {
+	if h.self == h && h.disown(alive, alive) {
 		h.destroy()
 	}
 }
 
-// disown ends the handle's life if its state has all the given bits. It reports whether the caller
+// disown ends the handle's life if those bits of its state are as wanted. It reports whether the caller
 // must release the reference, which is so unless a call is still using it.
-func (h *handle) disown(required uint32) bool {
+func (h *handle) disown(bits, wanted uint64) bool {
 	for {
 		state := h.state.Load()
-		if state&required != required {
+		if state&bits != wanted {
 			return false
 		}
-		if users := state &^ (alive | scoped); h.state.CompareAndSwap(state, users) {
-			return users == 0
+		if h.state.CompareAndSwap(state, state&^(alive|owners)) {
+			return state&users == 0
 		}
 	}
 }
 
 func (h *handle) destroy() {
-	if h.cleanup != (runtime.Cleanup{}) {
+	h.stopCleanup()
+	h.release()
+}
+
+func (h *handle) stopCleanup() {
+	if h.state.Load()&collectable != 0 {
 		h.cleanup.Stop()
 		h.discharge()
+		runtime.KeepAlive(h) // or the cleanup could be queued before it is stopped
 	}
-	h.release()
-	runtime.KeepAlive(h) // or the cleanup could be queued before it is stopped
 }
 
 func (r reference) release() {

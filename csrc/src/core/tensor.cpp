@@ -53,6 +53,9 @@ const Definitions kTensorFunctions{[] {
   define("tensor.from_go", from_go);
   define("tensor.to_go", to_go);
   define("tensor.memory", memory_of);
+  define("tensor.over_memory", [](uintptr_t address, int64_t count, at::ScalarType dtype) {
+    return at::from_blob(reinterpret_cast<void*>(address), {count}, dtype);
+  });
   define("tensor.handle", [](const Tensor& t) { return t; });
   define("tensor.pinned", pinned);
   define("tensor.shape", [](const Tensor& t) { return t.sizes(); });
