@@ -7,8 +7,6 @@ import (
 	"math/rand/v2"
 	"slices"
 	"sort"
-
-	"github.com/gallop-ml/gallop/torch"
 )
 
 // Dataset is a set of samples that can be fetched by index.
@@ -98,7 +96,7 @@ func Split[T any, S int | float64](dataset Dataset[T], seed uint64, sizes ...S) 
 	if err != nil {
 		return nil, err
 	}
-	order, err := draw(seed, 0, func(g *torch.Generator) *torch.Tensor { return permutation(length, g) })
+	order, err := draw(length, seed, 0, permute)
 	if err != nil {
 		return nil, fmt.Errorf("splitting a dataset: %w", err)
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"runtime"
 )
 
 // Loader hands out a source's batches, and remembers where it is. It is for one goroutine, and one
@@ -13,6 +14,7 @@ type Loader[B any] struct {
 	source reader[B]
 	config Config
 	err    error // why it cannot be used
+	afresh bool
 
 	at      position
 	order   *order // the last one made
@@ -46,6 +48,14 @@ func NewLoader[B any](source Source[B], config Config) *Loader[B] {
 	return l
 }
 
+// Afresh makes the loader go back to the beginning of its epoch whenever a loop is left early, by a
+// break, a return or an error, and returns l. Use it where each loop should see the same samples, as a
+// validation that scores only the first few batches should. PyTorch's DataLoader behaves in this way.
+func (l *Loader[B]) Afresh() *Loader[B] {
+	l.afresh = true
+	return l
+}
+
 // Epoch returns the epoch that the loader is in, from 0. It goes up when a loop runs to its end.
 func (l *Loader[B]) Epoch() int { return l.at.Epoch }
 
@@ -66,7 +76,7 @@ func (l *Loader[B]) Len() int {
 // Batches ranges over this rank's batches in the rest of the epoch. It never waits for other ranks.
 //
 // After a break, the next loop goes on with the next batch. An error ends the loop and does not
-// move the loader, so the next loop tries the same batch again.
+// move the loader, so the next loop tries the same batch again. [Loader.Afresh] changes both.
 func (l *Loader[B]) Batches(ctx context.Context) iter.Seq2[B, error] {
 	return func(yield func(B, error) bool) {
 		if err := l.loop(ctx, 1, false, func(window []B) bool { return len(window) == 0 || yield(window[0], nil) }); err != nil {
@@ -100,7 +110,7 @@ func (l *Loader[B]) loop(ctx context.Context, size int, together bool, body func
 		return errors.New("another loop is using this loader: make a second loader for a second loop")
 	}
 	l.looping = true
-	defer func() { l.looping = false }()
+	defer l.endLoop()
 	for {
 		l.moved = false
 		w := windower[B]{Loader: l, size: size, body: body, end: l.at.Sample}
@@ -124,17 +134,31 @@ func (l *Loader[B]) loop(ctx context.Context, size int, together bool, body func
 	}
 }
 
+func (l *Loader[B]) endLoop() {
+	l.looping = false
+	if l.afresh && !l.moved { // a Seek just before the break still holds
+		l.at = position{Epoch: l.at.Epoch}
+	}
+}
+
 var errNoLoader = errors.New("this Loader is a zero value: make one with NewLoader")
 
+// largeOrder is 64 MiB of indices. Shuffling so many takes about as long as a collection on a large heap.
+const largeOrder = 8 << 20
+
 func (l *Loader[B]) orderOf(epoch int) (order, error) {
-	if l.order == nil || l.order.epoch != epoch {
-		o, err := newOrder(&l.config, epoch, l.source.length)
-		if err != nil {
-			return o, err
-		}
+	if l.order != nil && l.order.epoch == epoch {
+		return *l.order, nil
+	}
+	if l.order != nil && len(l.order.indices) >= largeOrder {
+		l.order = nil
+		runtime.GC() // so that the new order takes the old one's memory
+	}
+	o, err := newOrder(&l.config, epoch, l.source.length)
+	if err == nil {
 		l.order = &o
 	}
-	return *l.order, nil
+	return o, err
 }
 
 // windower gathers steps into windows, from the loader's position on.

@@ -167,3 +167,36 @@ func TestBadSettings(t *testing.T) {
 	}
 	require.Equal(t, 1, loader.Epoch())
 }
+
+func TestALoopLeftEarlyGoesOnUnlessTheLoaderStartsAfresh(t *testing.T) {
+	firstTwo := func(loader *data.Loader[[]int]) (samples []int) {
+		for batch, err := range loader.Batches(t.Context()) {
+			require.NoError(t, err)
+			if samples = append(samples, batch...); len(samples) == 4 {
+				break
+			}
+		}
+		return samples
+	}
+	for _, workers := range []int{0, 2} {
+		for _, source := range []data.Source[[]int]{
+			numbers(8, nil), streamOf(data.ByLoader, false, nil, func(data.Pass) []int { return span(0, 8) }),
+		} {
+			config := data.Config{BatchSize: 2, Workers: workers}
+			plain := data.NewLoader(source, config)
+			assert.Equal(t, [][]int{span(0, 4), span(4, 8), nil}, [][]int{firstTwo(plain), firstTwo(plain), firstTwo(plain)})
+
+			afresh := data.NewLoader(source, config).Afresh()
+			assert.Equal(t, [][]int{span(0, 4), span(0, 4)}, [][]int{firstTwo(afresh), firstTwo(afresh)})
+			assert.Len(t, epochOf(t, afresh), 4)
+			assert.Equal(t, 1, afresh.Epoch())
+
+			for range afresh.Batches(t.Context()) {
+				require.NoError(t, afresh.Seek(3, 2))
+				break
+			}
+			assert.Equal(t, [][]int{span(2, 6), span(0, 4)}, [][]int{firstTwo(afresh), firstTwo(afresh)})
+			assert.Equal(t, 3, afresh.Epoch())
+		}
+	}
+}

@@ -6,7 +6,9 @@ import (
 	"math"
 	"slices"
 
+	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/aten"
 )
 
 // Sampler chooses the indices of each epoch.
@@ -30,16 +32,27 @@ func checkStart(epoch, start, length int) error {
 	return nil
 }
 
-// draw runs f on the generator that PyTorch's DistributedSampler would use for this epoch.
-func draw(seed uint64, epoch int, f func(*torch.Generator) *torch.Tensor) (indices []int, err error) {
-	err = torch.Try(func() {
-		torch.Scope(func() { indices = torch.ToSlice[int](f(torch.NewGenerator(torch.CPU, seed+uint64(epoch)))) })
+// draw has f fill an epoch's indices, from the generator that PyTorch's DistributedSampler would use.
+// f writes straight into the result, as a large data set has room for no second copy.
+func draw(count int, seed uint64, epoch int, f func(indices *torch.Tensor, g *torch.Generator)) ([]int, error) {
+	if count > maxIndices {
+		return nil, fmt.Errorf("the order of %d samples does not fit in memory: use FromStream", count)
+	}
+	indices := make([]int, count)
+	err := torch.Try(func() {
+		native.Lend(indices, native.DType(torch.Int64), func(t *native.Tensor) {
+			f((*torch.Tensor)(t), torch.NewGenerator(torch.CPU, seed+uint64(epoch)))
+		})
 	})
 	return indices, err
 }
 
-func permutation(n int, g *torch.Generator) *torch.Tensor {
-	return torch.Call("randperm.generator", n, g)[0].(*torch.Tensor)
+// maxIndices keeps a wrong length from ending the process in make.
+const maxIndices = 1 << 35
+
+// permute fills out as torch.randperm would.
+func permute(out *torch.Tensor, g *torch.Generator) {
+	torch.Call("randperm.generator_out", out.Numel(), g, torch.Arg("out", out))
 }
 
 // SequentialSampler gives 0 to N-1 in order.
@@ -85,21 +98,33 @@ func (s RandomSampler) Indices(seed uint64, epoch, start int) ([]int, error) {
 	if s.N < 1 {
 		return nil, fmt.Errorf("cannot draw %d samples from %d", count, s.N)
 	}
-	return draw(seed, epoch, func(g *torch.Generator) *torch.Tensor {
-		if s.Replacement {
-			return torch.Randint(s.N, []int{count}, g).Narrow(0, start, count-start)
-		}
-		all := torch.Empty([]int{count}, torch.Int64)
-		for at := 0; at < count; at += s.N {
-			size := min(s.N, count-at)
-			torch.Scope(func() { all.Narrow(0, at, size).CopyInPlace(permutation(s.N, g).Narrow(0, 0, size)) })
-		}
-		return all.Narrow(0, start, count-start)
-	})
+	indices, err := draw(count, seed, epoch, s.fill)
+	if err != nil {
+		return nil, err
+	}
+	return indices[start:], nil
+}
+
+func (s RandomSampler) fill(indices *torch.Tensor, g *torch.Generator) {
+	if s.Replacement {
+		torch.Call("random_.to", indices, s.N, g)
+		return
+	}
+	rest := indices.Numel() % s.N
+	whole := indices.Numel() - rest
+	for at := 0; at < whole; at += s.N {
+		torch.Scope(func() { permute(indices.Narrow(0, at, s.N), g) })
+	}
+	if rest > 0 { // PyTorch takes the beginning of one more whole permutation
+		all := torch.Empty([]int{s.N}, torch.Int64)
+		permute(all, g)
+		indices.Narrow(0, whole, rest).CopyInPlace(all.Narrow(0, 0, rest))
+	}
 }
 
 // WeightedSampler draws each index with a probability in proportion to its weight. It equals
-// PyTorch's WeightedRandomSampler with a generator seeded by seed + epoch.
+// PyTorch's WeightedRandomSampler with a generator seeded by seed + epoch, but is not limited to 2²⁴
+// weights.
 type WeightedSampler struct {
 	Weights       []float64
 	Count         int  // the length of an epoch; 0 means len(Weights)
@@ -134,9 +159,37 @@ func (s WeightedSampler) Indices(seed uint64, epoch, start int) ([]int, error) {
 	if s.NoReplacement && count > positive {
 		return nil, fmt.Errorf("cannot draw %d different samples when only %d weights are above 0: lower Count", count, positive)
 	}
-	return draw(seed, epoch, func(g *torch.Generator) *torch.Tensor {
-		return torch.FromSlice(s.Weights).Multinomial(count, torch.Arg("replacement", !s.NoReplacement), g).Narrow(0, start, count-start)
-	})
+	indices, err := draw(count, seed, epoch, s.fill)
+	if err != nil {
+		return nil, err
+	}
+	return indices[start:], nil
+}
+
+// maxCategories is the most that libtorch's multinomial takes, as float32 cannot count further.
+const maxCategories = 1 << 24
+
+// fill goes beyond that limit by multinomial's own methods, which float64 does not limit.
+func (s WeightedSampler) fill(indices *torch.Tensor, g *torch.Generator) {
+	weights, count := torch.FromSlice(s.Weights), indices.Numel()
+	switch {
+	case len(s.Weights) <= maxCategories:
+		indices.CopyInPlace(weights.Multinomial(count, torch.Arg("replacement", !s.NoReplacement), g))
+	case s.NoReplacement: // each sample arrives after a random time, at a rate that is its weight
+		times := aten.ExponentialInPlace(torch.Empty(weights.Shape(), torch.Float64), g)
+		_, first := weights.DivInPlace(times).TopK(count)
+		indices.CopyInPlace(first)
+	default:
+		cumulative := aten.CumSumInPlace(weights, 0)
+		cumulative.DivScalarInPlace(cumulative.Select(0, -1).Item())
+		const piece = 1 << 20
+		for at := 0; at < count; at += piece {
+			torch.Scope(func() {
+				uniform := torch.Rand([]int{min(piece, count-at)}, torch.Float64, g)
+				indices.Narrow(0, at, uniform.Numel()).CopyInPlace(aten.Searchsorted(cumulative, uniform))
+			})
+		}
+	}
 }
 
 // DistributedSampler gives one rank its shard of another sampler's order, as PyTorch's does. By

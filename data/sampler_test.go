@@ -2,15 +2,20 @@ package data_test
 
 import (
 	"math"
+	"runtime"
+	"runtime/debug"
 	"slices"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/gallop-ml/gallop/data"
+	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/internal/testing/oracle"
 	"github.com/gallop-ml/gallop/rng"
+	"github.com/gallop-ml/gallop/torch"
 )
 
 func TestDistributedOrderEqualsPyTorch(t *testing.T) {
@@ -97,6 +102,58 @@ func TestRandomSamplersEqualPyTorch(t *testing.T) {
 	}
 }
 
+// One more weight, of 0, is too many for PyTorch, but should change nothing that is drawn.
+func TestWeightedSamplerGoesPastPyTorchsLimit(t *testing.T) {
+	const limit = 1 << 24
+	weights := make([]float64, limit+1)
+	for i := range limit {
+		weights[i] = float64(i % 7)
+	}
+	py := oracle.Run(t, `
+		def draw(count, replacement):
+			w = (torch.arange(2**24) % 7).double()
+			return torch.multinomial(w, count, replacement, generator=torch.Generator().manual_seed(5))`, nil)
+	for python, sampler := range map[string]data.WeightedSampler{
+		"draw(2**20 + 500, True)": {Weights: weights, Count: 1<<20 + 500},
+		"draw(1000, False)":       {Weights: weights, Count: 1000, NoReplacement: true},
+	} {
+		var want []int
+		py.Decode(python+"[-1000:].tolist()", &want)
+		got, err := sampler.Indices(3, 2, sampler.Count-1000)
+		require.NoError(t, err)
+		assert.Equal(t, want, got, python)
+	}
+
+	weights[limit] = 1e30
+	got, err := data.WeightedSampler{Weights: weights, Count: 2}.Indices(0, 0, 0)
+	require.NoError(t, err)
+	assert.Equal(t, []int{limit, limit}, got)
+}
+
+func TestShufflingTakesOnlyTheMemoryOfItsIndices(t *testing.T) {
+	const samples = 1 << 23
+	heap := func() int64 {
+		var stats runtime.MemStats
+		runtime.ReadMemStats(&stats)
+		return int64(stats.HeapAlloc)
+	}
+	loader := data.NewLoader(numbers(samples, nil), data.Config{BatchSize: 1, Shuffle: true})
+	native.Collect()
+	defer debug.SetGCPercent(debug.SetGCPercent(-1))
+	heapBefore, tensorsBefore := heap(), torch.LiveBytes()
+	var tensorsMost atomic.Int64
+	defer native.Observe(func(call native.Observed) error {
+		if call.Name != "memory.cpu_bytes" {
+			tensorsMost.Store(max(tensorsMost.Load(), torch.LiveBytes()))
+		}
+		return nil
+	})()
+	for epoch := range 2 {
+		require.NoError(t, loader.Seek(epoch, 1))
+	}
+	assert.Less(t, heap()-heapBefore+tensorsMost.Load()-tensorsBefore, int64(8*samples*11/10))
+}
+
 func TestSamplersStartAtASample(t *testing.T) {
 	ten := data.SequentialSampler{N: 10}
 	for _, c := range []struct {
@@ -125,6 +182,7 @@ func TestSamplerErrors(t *testing.T) {
 		{data.SequentialSampler{N: -1}, 0, 0, "cannot have -1 samples"},
 		{data.RandomSampler{N: 3}, 0, -1, "cannot start at sample -1"},
 		{data.RandomSampler{N: 3}, -1, 0, "no epoch -1"},
+		{data.RandomSampler{N: 1 << 50}, 0, 0, "does not fit in memory"},
 		{data.RandomSampler{Count: 3}, 0, 0, "cannot draw 3 samples from 0"},
 		{data.WeightedSampler{Weights: []float64{1, math.NaN()}}, 0, 0, "sample 1 has weight NaN"},
 		{data.WeightedSampler{Weights: []float64{-1}}, 0, 0, "sample 0 has weight -1"},
