@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gallop-ml/gallop/amp"
+	"github.com/gallop-ml/gallop/internal/testing/solo"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -29,7 +30,7 @@ func whileThreadsAreTaken(f func()) {
 }
 
 func TestThousandsOfScopesThatWaitForEachOtherShareThreads(t *testing.T) {
-	if !inChild(t, "GOMAXPROCS=2", "OMP_NUM_THREADS=1") {
+	if !solo.Process(t, "GOMAXPROCS=2", "OMP_NUM_THREADS=1") {
 		return
 	}
 	const count = 3000
@@ -63,8 +64,8 @@ func TestThousandsOfScopesThatWaitForEachOtherShareThreads(t *testing.T) {
 		})
 	}
 	finished.Wait()
-	t.Logf("%d threads", status(t, "Threads"))
-	assert.Less(t, status(t, "Threads"), 200)
+	t.Logf("%d threads", solo.Threads(t))
+	assert.Less(t, solo.Threads(t), 200)
 	assert.LessOrEqual(t, torch.LiveTensors(), 2, "x, and what it was made from")
 }
 

@@ -13,6 +13,7 @@ import (
 
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/internal/testing/oracle"
+	"github.com/gallop-ml/gallop/internal/testing/solo"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/aten"
 )
@@ -156,18 +157,18 @@ func TestTunedProductDependsOnNeitherThreadsNorOtherRows(t *testing.T) {
 }
 
 func TestTunedProductKeepsNothingForEachShape(t *testing.T) {
-	if !inChild(t, "OMP_NUM_THREADS=1") {
+	if !solo.Process(t, "OMP_NUM_THREADS=1") {
 		return
 	}
 	withOwnProduct(t, func() {
 		x, w := torch.Randn([]int{700, 128}), torch.Randn([]int{128, 128}).SetRequiresGrad(true)
 		step := func(rows int) { torch.Scope(func() { x.Narrow(0, 0, rows).Mm(w.T()).Square().Sum().Backward() }) }
 		step(700)
-		warm := residentMiB(t)
+		warm := solo.ResidentMiB(t)
 		for rows := 256; rows < 700; rows++ {
 			step(rows)
 		}
-		assert.Less(t, residentMiB(t)-warm, 32)
+		assert.Less(t, solo.ResidentMiB(t)-warm, 32)
 	})
 }
 

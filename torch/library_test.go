@@ -16,6 +16,7 @@ import (
 
 	"github.com/gallop-ml/gallop/internal/home"
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/testing/solo"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -52,7 +53,7 @@ func exampleLibrary(t *testing.T) string {
 }
 
 func TestCustomOperators(t *testing.T) {
-	if !inChild(t) { // a library cannot be unloaded
+	if !solo.Process(t) { // a library cannot be unloaded
 		return
 	}
 	x := leaf(2)

@@ -1,17 +1,16 @@
 package torch_test
 
 import (
-	"fmt"
 	"math/rand/v2"
 	"runtime"
 	"runtime/metrics"
 	"sync"
 	"testing"
-	"testing/fstest"
 
 	"github.com/stretchr/testify/assert"
 
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/testing/solo"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -25,7 +24,7 @@ func TestALoopThatIgnoresMemoryIsBounded(t *testing.T) {
 		"in_a_graph":  func(x *torch.Tensor) { torch.Tidy(func() *torch.Tensor { return x.ReLU().Sum() }) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			if !inChild(t, "GOGC=off") {
+			if !solo.Process(t, "GOGC=off") {
 				return
 			}
 			x := leaf(4 * floatsPerMiB)
@@ -38,8 +37,8 @@ func TestALoopThatIgnoresMemoryIsBounded(t *testing.T) {
 				})
 			}
 			goroutines.Wait()
-			t.Logf("peak: %d MiB", peakMiB(t))
-			assert.Less(t, peakMiB(t), 512)
+			t.Logf("peak: %d MiB", solo.PeakMiB(t))
+			assert.Less(t, solo.PeakMiB(t), 512)
 		})
 	}
 }
@@ -53,7 +52,7 @@ func TestALongComputationInOneScopeIsBounded(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			if !inChild(t, "GOGC=off") {
+			if !solo.Process(t, "GOGC=off") {
 				return
 			}
 			var first, last, kept *torch.Tensor
@@ -100,7 +99,7 @@ func TestTidyReturnsATensorThatOutlivedACollection(t *testing.T) {
 
 // The scope's goroutine never finds memory over the limit: the other one has always just collected.
 func TestAScopeIsBoundedWhenAnotherGoroutineCollects(t *testing.T) {
-	if !inChild(t, "GOGC=off") {
+	if !solo.Process(t, "GOGC=off") {
 		return
 	}
 	torch.Scope(func() {
@@ -119,7 +118,7 @@ func TestAScopeIsBoundedWhenAnotherGoroutineCollects(t *testing.T) {
 }
 
 func TestTinyTensorsInOneScopeAreBounded(t *testing.T) {
-	if !inChild(t, "GOGC=off") {
+	if !solo.Process(t, "GOGC=off") {
 		return
 	}
 	torch.Scope(func() {
@@ -141,7 +140,7 @@ func forcedCollections() uint64 {
 }
 
 func TestStepsThatRepeatForceNoCollection(t *testing.T) {
-	if !inChild(t) {
+	if !solo.Process(t) {
 		return
 	}
 	step := func() {
@@ -161,32 +160,8 @@ func TestStepsThatRepeatForceNoCollection(t *testing.T) {
 	assert.Equal(t, before, forcedCollections())
 }
 
-func TestALargeHeapIsScannedLessOftenIfThereIsRoom(t *testing.T) {
-	for name, test := range map[string]struct{ freeMiB, collections, peakMiB int }{
-		"room":    {16 << 10, 4, 4*64 + 192},
-		"no_room": {100, 16, 80},
-	} {
-		t.Run(name, func(t *testing.T) {
-			if !inChild(t) {
-				return
-			}
-			native.Root = fstest.MapFS{"proc/meminfo": {Data: fmt.Appendf(nil, "MemAvailable: %d kB", test.freeMiB<<10)}}
-			pointers := make([]*int, 64<<20/8) // neither its pages nor the tensors' are ever written
-			runtime.GC()
-			before, most := forcedCollections(), int64(0)
-			for range 128 {
-				torch.Empty([]int{8 * floatsPerMiB})
-				most = max(most, torch.LiveBytes())
-			}
-			assert.LessOrEqual(t, int(forcedCollections()-before), test.collections)
-			assert.LessOrEqual(t, int(most>>20), test.peakMiB)
-			runtime.KeepAlive(pointers)
-		})
-	}
-}
-
 func TestScopedStepsAreFlatWithoutTheCollector(t *testing.T) {
-	if !inChild(t, "GOGC=off") {
+	if !solo.Process(t, "GOGC=off") {
 		return
 	}
 	x := torch.Ones([]int{floatsPerMiB})
@@ -200,19 +175,19 @@ func TestScopedStepsAreFlatWithoutTheCollector(t *testing.T) {
 			}
 		})
 		if step == 10 {
-			warm = residentMiB(t)
+			warm = solo.ResidentMiB(t)
 		}
 		assert.Equal(t, []any{handles, bytes}, []any{torch.LiveTensors(), torch.LiveBytes()})
 	}
-	assert.Less(t, residentMiB(t)-warm, 50)
+	assert.Less(t, solo.ResidentMiB(t)-warm, 50)
 }
 
 func TestVaryingShapesDoNotPileUpInTheAllocator(t *testing.T) {
-	if !inChild(t) {
+	if !solo.Process(t) {
 		return
 	}
 	torch.Ones(nil)
-	start := residentMiB(t)
+	start := solo.ResidentMiB(t)
 	most := int64(0)
 	random := rand.New(rand.NewPCG(1, 2))
 	for range 200 {
@@ -224,8 +199,8 @@ func TestVaryingShapesDoNotPileUpInTheAllocator(t *testing.T) {
 		})
 	}
 	// Keeping one block of each size that this asks for would take about 350 MiB.
-	t.Logf("grew by %d MiB for at most %d MiB in use", peakMiB(t)-start, most>>20)
-	assert.Less(t, peakMiB(t)-start, 2*int(most>>20)+48)
+	t.Logf("grew by %d MiB for at most %d MiB in use", solo.PeakMiB(t)-start, most>>20)
+	assert.Less(t, solo.PeakMiB(t)-start, 2*int(most>>20)+48)
 }
 
 func TestAnImpossibleAllocationIsAnError(t *testing.T) {

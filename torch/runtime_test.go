@@ -12,6 +12,7 @@ import (
 	"github.com/gallop-ml/gallop/csrc"
 	"github.com/gallop-ml/gallop/internal/home"
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/testing/solo"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -40,7 +41,7 @@ func TestABadRuntimeIsOneLineThatNamesTheRemedy(t *testing.T) {
 				require.NoError(t, err)
 				require.NoError(t, os.WriteFile(filepath.Join(dir, home.Library), test.damage(shim), 0o600))
 			}
-			if !inChild(t, "GALLOP_RUNTIME="+dir) {
+			if !solo.Process(t, "GALLOP_RUNTIME="+dir) {
 				return
 			}
 			for _, use := range []func(){func() { torch.Ones(nil) }, func() { torch.NoGrad(func() {}) }, func() { torch.LiveBytes() }} {

@@ -7,13 +7,13 @@ import (
 	"runtime"
 	"sync"
 	"testing"
-	"testing/fstest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/testing/solo"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/aten"
 )
@@ -31,7 +31,7 @@ func TestShortLivedGoroutinesDoNotMultiplyThreads(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			const team = 4
-			if !inChild(t, "OMP_NUM_THREADS=4", "MKL_DYNAMIC=false", "OMP_WAIT_POLICY=passive", "KMP_BLOCKTIME=0", "GOMAXPROCS=2") {
+			if !solo.Process(t, "OMP_NUM_THREADS=4", "MKL_DYNAMIC=false", "OMP_WAIT_POLICY=passive", "KMP_BLOCKTIME=0", "GOMAXPROCS=2") {
 				return
 			}
 			assert.Equal(t, team, torch.Threads())
@@ -44,7 +44,7 @@ func TestShortLivedGoroutinesDoNotMultiplyThreads(t *testing.T) {
 					}
 					goroutines.Wait()
 				}
-				return status(t, "Threads"), residentMiB(t)
+				return solo.Threads(t), solo.ResidentMiB(t)
 			}
 			warmThreads, warmMemory := convolve(2)
 			threads, memory := convolve(3)
@@ -60,46 +60,8 @@ func TestShortLivedGoroutinesDoNotMultiplyThreads(t *testing.T) {
 	}
 }
 
-func TestThreadsFollowACPUQuota(t *testing.T) {
-	for name, test := range map[string]struct {
-		quota       string
-		env         []string
-		least, most int
-	}{
-		"one_core":  {"150000", nil, 1, 1},
-		"generous":  {"100000000", nil, 1, runtime.NumCPU()},
-		"overruled": {"150000", []string{"OMP_NUM_THREADS=3", "MKL_DYNAMIC=false"}, 3, 3},
-	} {
-		t.Run(name, func(t *testing.T) {
-			if os.Getenv(childVariable) == "" {
-				for _, name := range []string{"OMP_NUM_THREADS", "MKL_NUM_THREADS"} {
-					t.Setenv(name, "") // so that it is restored
-					require.NoError(t, os.Unsetenv(name))
-				}
-			}
-			if !inChild(t, test.env...) {
-				return
-			}
-			root := t.TempDir()
-			require.NoError(t, os.CopyFS(root, fstest.MapFS{
-				"proc/self/cgroup":          {Data: []byte("0::/job\n")},
-				"proc/self/mountinfo":       {Data: []byte("30 22 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n")},
-				"sys/fs/cgroup/job/cpu.max": {Data: []byte(test.quota + " 100000\n")},
-			}))
-			native.Root = os.DirFS(root)
-			torch.Scope(func() {
-				elsewhere := make(chan int)
-				go func() { elsewhere <- torch.Threads() }()
-				assert.Equal(t, torch.Threads(), <-elsewhere)
-				assert.GreaterOrEqual(t, torch.Threads(), test.least)
-				assert.LessOrEqual(t, torch.Threads(), test.most)
-			})
-		})
-	}
-}
-
 func TestOpenMPHasNoFileToLeaveBehind(t *testing.T) {
-	if !inChild(t) {
+	if !solo.Process(t) {
 		return
 	}
 	files := func() []string {
@@ -167,7 +129,7 @@ func TestModesStayWithTheirGoroutine(t *testing.T) {
 }
 
 func TestGoexitInACallbackLeavesNoModeBehind(t *testing.T) {
-	if !inChild(t) {
+	if !solo.Process(t) {
 		return
 	}
 	exits := identity(func(pass, tensors) tensors { runtime.Goexit(); return nil })

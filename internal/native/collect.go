@@ -82,7 +82,7 @@ func (d *delay) extend() bool {
 		ceiling.Store(used)
 	}
 	renewGPUBudgets()
-	return d.bytes <= min(scanned*growthPerScannedByte, quota.FreeMemory(Root)/hostReserve, gpuFree/gpuReserve)
+	return d.bytes <= min(scanned*growthPerScannedByte, quota.FreeMemory(root)/hostReserve, gpuFree/gpuReserve)
 }
 
 // collectEverything is for when memory has run out.

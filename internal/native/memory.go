@@ -35,7 +35,7 @@ func WithBytes(t *Tensor, f func([]byte)) {
 
 // Lend shows f a slice as a tensor of this dtype, for operators to read or write in place. f runs in
 // a scope, and must keep neither that tensor nor a view of it.
-func Lend[T int | float64](data []T, dtype DType, f func(*Tensor)) {
+func Lend(data []int, dtype DType, f func(*Tensor)) {
 	var pinner runtime.Pinner
 	defer pinner.Unpin()
 	first := unsafe.SliceData(data)

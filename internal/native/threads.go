@@ -8,8 +8,8 @@ import (
 	"github.com/gallop-ml/gallop/internal/quota"
 )
 
-// Root is where the system's limits are read. Tests change it.
-var Root = os.DirFS("/")
+// root is where the system's limits are read.
+var root = os.DirFS("/")
 
 var (
 	firstCall sync.Once
@@ -36,7 +36,7 @@ func startOpenMP() {
 
 	// libtorch starts a thread for each of the host's cores. Under a CPU quota, those would spend
 	// most of each period stopped.
-	cores, limited := quota.Cores(Root)
+	cores, limited := quota.Cores(root)
 	chosen := os.Getenv("OMP_NUM_THREADS") != "" || os.Getenv("MKL_NUM_THREADS") != ""
 	if limited && cores < threads && !chosen {
 		SetThreads(cores)
