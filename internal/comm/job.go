@@ -157,7 +157,7 @@ func (e *environment) place() place {
 		return own
 	}
 	// Less than torchrun's full set was exported by hand, so it has to fit what a launcher says.
-	for _, read := range []func() place{e.paddle, e.openMPI, e.slurm} {
+	for _, read := range []func() place{e.paddle, e.openMPI, e.other, e.slurm} {
 		if p := read(); p.launcher != "" {
 			p.rank = e.agree(own.rank, p.rank)
 			p.size = e.agree(own.size, p.size)
@@ -172,6 +172,7 @@ func (e *environment) place() place {
 	case own.size.value > 1:
 		e.need(own.rank, "RANK", own.size)
 	default:
+		e.refuseLoneRanks()
 		return place{}
 	}
 	return own

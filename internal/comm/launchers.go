@@ -35,6 +35,53 @@ func (e *environment) openMPI() place {
 	return p
 }
 
+// otherLaunchers are those that differ only in the names of their variables.
+var otherLaunchers = []struct {
+	launcher, rank, size string
+	localRank, localSize []string
+}{
+	{"mvapich", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", []string{"MV2_COMM_WORLD_LOCAL_RANK"}, []string{"MV2_COMM_WORLD_LOCAL_SIZE"}},
+	{"jsrun", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", []string{"JSM_NAMESPACE_LOCAL_RANK"}, []string{"JSM_NAMESPACE_LOCAL_SIZE"}},
+	{"flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE", []string{"FLUX_TASK_LOCAL_ID"}, nil},
+	// MPICH's and Intel MPI's mpiexec, and Cray's.
+	{"pmi", "PMI_RANK", "PMI_SIZE", []string{"MPI_LOCALRANKID", "PMI_LOCAL_RANK", "PALS_LOCAL_RANKID"}, []string{"MPI_LOCALNRANKS", "PMI_LOCAL_SIZE", "PALS_LOCAL_SIZE"}},
+}
+
+// other comes before slurm, since these launchers may start their own daemons with srun.
+func (e *environment) other() place {
+	for _, names := range otherLaunchers {
+		p := place{launcher: names.launcher, rank: e.number(0, names.rank), size: e.number(1, names.size)}
+		// With one rank there is nobody to join, and Run may still start ranks of its own.
+		if !p.rank.set() || p.size.value <= 1 {
+			continue
+		}
+		p.localRank = e.number(0, names.localRank...)
+		p.localSize = e.number(1, names.localSize...)
+		// srun sets PMI's variables too, and says more in its own.
+		if !p.localRank.set() && e.get("SLURM_PROCID") == e.get(names.rank) && e.slurm().size.value == p.size.value {
+			continue
+		}
+		if p.localSize.value == p.size.value {
+			p.addr = loopback
+		}
+		// With no id to tell jobs apart, two on one host could take each other's ranks.
+		if name, id := e.text("PALS_APID", "FLUX_JOB_ID", "PMIX_NAMESPACE", "PMI_JOBID"); name != "" {
+			p.port = portFor(id)
+		}
+		return p
+	}
+	return place{}
+}
+
+// refuseLoneRanks is for launchers that give a rank but no size. Only the ranks above 0 can tell.
+func (e *environment) refuseLoneRanks() {
+	name, rank := e.text("PMI_RANK", "PMI_ID", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE")
+	if n, _ := strconv.Atoi(rank); n > 0 {
+		e.fail("%s=%d says that a launcher started several ranks, but not how many; "+
+			"export RANK=$%[1]s and WORLD_SIZE in each, or unset it to run each alone", name, n)
+	}
+}
+
 func (e *environment) paddle() place {
 	p := place{launcher: "paddle", rank: e.number(0, "PADDLE_TRAINER_ID")}
 	if !p.rank.set() {

@@ -5,7 +5,8 @@ import "github.com/gallop-ml/gallop/internal/comm"
 // Job is this process's place in a job, as its environment gives it.
 type Job struct {
 	// Launcher names the family of variables that was found: "torchrun" (which gallop launch sets
-	// too), "paddle", "openmpi" or "slurm". It is empty for a process on its own.
+	// too), "paddle", "openmpi", "mvapich", "jsrun", "flux", "pmi" or "slurm". It is empty for a
+	// process on its own.
 	Launcher string
 
 	Rank, WorldSize int
@@ -23,7 +24,7 @@ type Job struct {
 // missing, malformed or contradicted by another.
 //
 // Launchers nest, and the innermost counts: torchrun's variables win over Paddle's, those over Open
-// MPI's, and those over Slurm's. MASTER_ADDR and MASTER_PORT apply under all of them.
+// MPI's and PMI's, and those over Slurm's. MASTER_ADDR and MASTER_PORT apply under all of them.
 func ReadJob() (Job, error) {
 	j, err := comm.ReadJob()
 	return Job{j.Launcher, j.Rank, j.WorldSize, j.LocalRank, j.LocalSize, j.MasterAddr, j.MasterPort}, err
