@@ -60,9 +60,10 @@ type abilities struct {
 	ModelChanger
 
 	// These are nil if the strategy lacks them, since the plain thing needs the Accelerator.
-	syncer    StateSyncer
-	extractor StateExtractor
-	opener    CheckpointOpener
+	syncer     StateSyncer
+	extractor  StateExtractor
+	opener     CheckpointOpener
+	replicator Replicator
 }
 
 func abilitiesOf(s Strategy) abilities {
@@ -79,6 +80,7 @@ func abilitiesOf(s Strategy) abilities {
 		syncer:            ability[StateSyncer](s, nil),
 		extractor:         ability[StateExtractor](s, nil),
 		opener:            ability[CheckpointOpener](s, nil),
+		replicator:        ability[Replicator](s, nil),
 	}
 }
 

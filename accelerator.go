@@ -18,7 +18,6 @@ import (
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/cuda"
 	"github.com/gallop-ml/gallop/torch/dist"
-	"github.com/gallop-ml/gallop/torch/optim"
 	"github.com/gallop-ml/gallop/track"
 )
 
@@ -36,15 +35,23 @@ type Accelerator struct {
 	can      abilities
 	scaler   *amp.GradScaler
 
-	models         []any
-	optimizers     []optim.Optimizer
-	schedulers     []*optim.Scheduler
+	models         []*modelRecord
+	optimizers     []*optimizerRecord
+	schedulers     []*schedulerRecord
 	sameRandomness bool
 	streamChosen   bool // whether this rank's random stream is settled
 
-	update  update
-	updates int
-	yielded time.Time
+	update   update
+	updates  int
+	steps    int  // of all optimizers
+	stepping bool // inside Step
+	yielded  time.Time
+
+	replicas     replicas
+	skips        skips
+	failedUpdate *failedUpdate
+	unaudited    int // updates since the last Prepare
+	warned       []string
 
 	watchlist watchlist
 	metrics   metrics
@@ -102,7 +109,8 @@ func (a *Accelerator) start(ctx context.Context, config Config) error {
 	if err := a.strategy.Start(ctx, a.group); err != nil {
 		return fmt.Errorf("starting the strategy: %w", err)
 	}
-	a.closers = append(a.closers, a.strategy.Close, a.metrics.close, a.stop.close, a.checkFinite)
+	a.closers = append(a.closers, a.strategy.Close, a.metrics.close, a.stop.close, a.checkFinite, a.unhook, a.finish)
+	a.replicas = replicas{several: a.WorldSize() > 1 && !a.can.ModelParallel, replicator: a.can.replicator}
 
 	if a.can.gradientsAreSharded() && config.Scaler.ReduceOverflow == nil {
 		config.Scaler.ReduceOverflow = func(ctx context.Context, flag *torch.Tensor) error {
@@ -183,9 +191,10 @@ func (a *Accelerator) compareSettings(ctx context.Context) error {
 	return err
 }
 
-// Close finishes any checkpoint that is being written, closes the trackers and leaves the job,
-// without waiting for the other ranks. It does wait for the GPU to finish its calls on NCCL, and
-// returns their error. Closing again does nothing.
+// Close finishes any checkpoint that is being written, checks that the ranks end with the same finite
+// weights, closes the trackers and leaves the job. For that check, rank 0 waits up to 30 seconds for the
+// others to close too, and they wait up to two for rank 0. Close also waits for the GPU to finish its
+// calls on NCCL, and returns their error. Closing again does nothing.
 func (a *Accelerator) Close() (err error) {
 	closers := a.closers
 	a.closers = nil

@@ -84,6 +84,9 @@ func (c *Checkpoints) parts(ctx context.Context) (checkpoint.State, error) {
 	if a.update.unfinished() {
 		return nil, errors.New("no checkpoint can be saved or loaded while gradients are half accumulated: finish the update with Step and Update first")
 	}
+	if _, err := a.followOptimizers(ctx); err != nil {
+		return nil, err
+	}
 	parts := checkpoint.State{randomPart: checkpoint.PerRank(rng.Default()), scalerPart: a.scaler}
 	for name, part := range c.state {
 		if strings.HasPrefix(name, reservedPrefix) {
@@ -189,6 +192,9 @@ func (c *Checkpoints) Save(ctx context.Context) error { return c.SaveScored(ctx,
 func (c *Checkpoints) SaveScored(ctx context.Context, score float64) error {
 	parts, err := c.parts(ctx)
 	if err != nil {
+		return err
+	}
+	if err := c.a.checkBeforeSaving(ctx); err != nil {
 		return err
 	}
 	if err = c.checkForeignStore(ctx); err == nil {

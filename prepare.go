@@ -11,7 +11,6 @@ import (
 	"github.com/gallop-ml/gallop/data"
 	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/float8"
-	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/rng"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
@@ -22,8 +21,13 @@ import (
 // Prepare readies models, optimizers and schedulers, in any order. A model gets
 // [Accelerator.PrepareModel]. An optimizer's parameters must be those of prepared models. A scheduler
 // is from then on stepped after each applied step of its optimizer, and must not be stepped by hand.
+//
+// It may be called again at any point between updates, for a model that has gained or lost layers, and
+// for new optimizers and schedulers. A new scheduler replaces one of the same optimizer that is under
+// way, unless both are passed.
 func (a *Accelerator) Prepare(ctx context.Context, parts ...any) error {
 	var optimizers []optim.Optimizer
+	var schedulers []*optim.Scheduler
 	for _, part := range parts {
 		if v := reflect.ValueOf(part); v.Kind() != reflect.Pointer || v.IsNil() {
 			return fmt.Errorf("Prepare takes pointers to models, optimizers and schedulers, not %T(%[1]v)", part)
@@ -33,9 +37,7 @@ func (a *Accelerator) Prepare(ctx context.Context, parts ...any) error {
 			optimizers = append(optimizers, part)
 		case *optim.Scheduler:
 			optimizers = append(optimizers, part.Optimizer())
-			if !slices.Contains(a.schedulers, part) {
-				a.schedulers = append(a.schedulers, part)
-			}
+			schedulers = append(schedulers, part)
 		default:
 			if err := a.PrepareModel(ctx, part); err != nil {
 				return err
@@ -47,18 +49,21 @@ func (a *Accelerator) Prepare(ctx context.Context, parts ...any) error {
 			return fmt.Errorf("preparing the optimizer: %w", err)
 		}
 	}
+	a.prepareSchedulers(schedulers)
 	return nil
 }
 
 // PrepareModel moves a model to the device, gives it rank 0's weights, and makes
 // [Accelerator.Backward] combine its gradients across ranks. It changes the model in place and wraps
-// nothing. Preparing a model again does nothing.
+// nothing. Preparing a model again does so for the layers that it has gained, and otherwise nothing.
 func (a *Accelerator) PrepareModel(ctx context.Context, model any) error {
 	err := attempt.Do(func() error {
-		if len(nn.Parameters(model)) == 0 {
+		params := nn.Parameters(model)
+		if len(params) == 0 {
 			return errors.New("it has no parameters (a loader comes from PrepareLoader)")
 		}
-		if slices.Contains(a.models, model) {
+		m := a.modelRecord(model)
+		if m != nil && slices.Equal(m.params, params) {
 			return nil
 		}
 		if err := a.place(model); err != nil {
@@ -67,8 +72,14 @@ func (a *Accelerator) PrepareModel(ctx context.Context, model any) error {
 		if err := a.strategy.PrepareModel(ctx, model); err != nil {
 			return err
 		}
-		a.models = append(a.models, model)
-		a.notePrepared(model)
+		if m == nil {
+			m = &modelRecord{model: model, name: fmt.Sprintf("model %d (%T)", len(a.models)+1, model), trains: isTraining(model)}
+			a.models = append(a.models, m)
+			a.notePrepared(model)
+		}
+		m.params = nn.Parameters(model) // a strategy may have replaced them
+		a.watchWrites(m)
+		a.unaudited = 0
 		if !a.streamChosen && !a.sameRandomness && a.Rank() != 0 {
 			rng.Seed(rng.Derive(a.seed, a.Rank(), 0))
 		}
@@ -115,32 +126,40 @@ func (a *Accelerator) place(model any) error {
 }
 
 func (a *Accelerator) prepareOptimizer(ctx context.Context, opt optim.Optimizer) error {
-	if a.isPrepared(opt) {
+	o := a.optimizerRecord(opt)
+	first := o == nil
+	switch {
+	case first:
+		o = &optimizerRecord{opt: opt}
+		o.averaging.steppedAfter = a.replicas.passes
+	case !o.changed():
 		return nil
 	}
-	known := map[uintptr]bool{}
-	for _, model := range a.models {
-		for _, p := range nn.Parameters(model) {
-			known[(*native.Tensor)(p.Tensor).Identity()] = true
-		}
-	}
-	for _, p := range optim.Parameters(opt) {
-		if !known[(*native.Tensor)(p.Tensor).Identity()] { // each rank would silently train its own
-			return fmt.Errorf("its parameter %s is in no prepared model: pass that model to Prepare too", p.Name)
+	added := o.added()
+	// A run on one rank may add a group of tensors that are in no model, as nothing averages them.
+	if first || a.replicas.promised() {
+		if _, err := a.prepareOwners(ctx, added); err != nil {
+			return err
 		}
 	}
 	if err := a.can.PrepareOptimizer(ctx, opt); err != nil {
 		return err
 	}
-	a.optimizers = append(a.optimizers, opt)
-	a.notePrepared(opt)
+	o.adopt(added, a.models)
+	a.watchOptimizer(o)
+	a.unaudited = 0
+	if first {
+		a.optimizers = append(a.optimizers, o)
+		a.notePrepared(opt)
+		a.warnOfManyOptimizers(o)
+	}
 	return nil
 }
 
 // isPrepared compares only pointers, which is all that Prepare takes.
 func (a *Accelerator) isPrepared(part any) bool {
 	opt, isOptimizer := part.(optim.Optimizer)
-	return isOptimizer && slices.Contains(a.optimizers, opt) || slices.Contains(a.models, part)
+	return isOptimizer && a.optimizerRecord(opt) != nil || a.modelRecord(part) != nil
 }
 
 // PrepareLoader returns a loader of this rank's shard of a source, with its batches on the device.

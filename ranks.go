@@ -7,6 +7,7 @@ import (
 
 	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/comm"
+	"github.com/gallop-ml/gallop/internal/drift"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
 )
@@ -40,13 +41,17 @@ func (a *Accelerator) groupFor(purpose string) *dist.Group {
 func (a *Accelerator) Barrier(ctx context.Context) error { return a.group.Barrier(ctx) }
 
 // Synchronize is [Accelerator.Barrier], but first waits for this rank's GPU to finish its collectives.
-// One of those can fail after its update has returned, and leave wrong weights. So call this on every
-// rank before you export them. Saving a checkpoint makes the same check by itself.
+// One of those can fail after its update has returned, and leave wrong weights. It also checks that the
+// ranks have trained the same weights. So call this on every rank before you export them. Saving a
+// checkpoint makes the same checks by itself.
 func (a *Accelerator) Synchronize(ctx context.Context) error {
 	if err := a.group.Synchronize(ctx); err != nil {
 		return err
 	}
-	return a.Barrier(ctx)
+	if err := a.Barrier(ctx); err != nil {
+		return err
+	}
+	return a.compareReplicas(ctx, drift.Ending)
 }
 
 // AllReduce replaces t by its average over the ranks. For another reduction, use [Accelerator.Group].

@@ -19,7 +19,8 @@ type Strategy interface {
 	// Start is called once. The group gives the ranks, the sizes and the collectives, and is closed
 	// after the strategy.
 	Start(ctx context.Context, group *dist.Group) error
-	// PrepareModel readies a model, which is on its device, in place.
+	// PrepareModel readies a model, which is on its device, in place. It gets a model again only if
+	// that has gained or lost parameters.
 	PrepareModel(ctx context.Context, model any) error
 	// Backward adds the gradients of a loss, which is already scaled. With sync, it then combines
 	// all that has been accumulated across ranks. A nil loss means that this rank has no data.
@@ -62,7 +63,8 @@ type InferencePreparer interface {
 	PrepareForInference(ctx context.Context, model any) error
 }
 
-// OptimizerPreparer is a [Strategy] that readies optimizers, after their models.
+// OptimizerPreparer is a [Strategy] that readies optimizers, after their models. It gets one again
+// only if that has gained or lost parameters.
 type OptimizerPreparer interface {
 	PrepareOptimizer(ctx context.Context, opt optim.Optimizer) error
 }
@@ -87,6 +89,17 @@ type GradZeroer interface {
 // the gradients. The gradient norm and the overflow flag are then reduced across ranks.
 type GradientSharder interface {
 	ShardsGradients() bool
+}
+
+// Replicator is a [Strategy] that keeps the same weights on every rank. Under it, ranks that differ
+// are an error, where under any other they get a warning. A wrapper that keeps a synchronised pass from
+// a Replicator, as local SGD does, takes that promise back for the rest of the run.
+type Replicator interface {
+	// Reductions counts the calls of Backward with sync that have reached it.
+	Reductions() int
+	// HasLocalGradients reports whether a backward pass has added to the gradient of any of these
+	// parameters since that was last averaged. It is asked before each step, and involves no other rank.
+	HasLocalGradients(params []torch.NamedTensor) bool
 }
 
 // ModelChanger is a [Strategy] with work to do around any other change to a model's weights: a

@@ -29,7 +29,7 @@ type StepResult struct {
 }
 
 // Applied reports whether the optimizer stepped. It does not after an overflow in float16, nor when
-// [WeightBy] finds nothing to learn from.
+// [ClipNorm] finds a norm that is not finite, nor when [WeightBy] finds nothing to learn from.
 func (r StepResult) Applied() bool { return r.stepped && r.outcome.Applied() }
 
 // StepOption adjusts [TrainStep].
@@ -41,7 +41,8 @@ type stepConfig struct {
 }
 
 // ClipNorm clips the gradients as [Accelerator.ClipGradNorm] does, and reports their norm. A limit of
-// +Inf only reports it.
+// +Inf only reports it. An update whose norm is not finite is skipped with a warning, and the tenth in
+// a row is an error.
 func ClipNorm(limit float64) StepOption { return func(c *stepConfig) { c.normLimit = &limit } }
 
 // ClipValue clips the gradients as [Accelerator.ClipGradValue] does, after any [ClipNorm].
@@ -58,7 +59,8 @@ func WeightBy[B any](count func(B) int) StepOption { return func(c *stepConfig) 
 //
 // loss runs under [Accelerator.Autocast] in a scope of its own, and returns one element. A
 // *[torch.Error] that it panics with becomes the error. If it fails before the optimizer steps, the
-// window's gradients are dropped, and the update is not counted.
+// window's gradients are dropped, and the update is not counted. If it fails on only some of several
+// ranks, those must end the run or repeat the update: going on to the loader's next window is an error.
 func TrainStep[B any](ctx context.Context, a *Accelerator, opt optim.Optimizer, window []B,
 	loss func(B) *torch.Tensor, options ...StepOption,
 ) (result StepResult, err error) {
@@ -78,6 +80,12 @@ func TrainStep[B any](ctx context.Context, a *Accelerator, opt optim.Optimizer, 
 		case a.update.noSync:
 			return errors.New("TrainStep cannot run inside NoSync: give it a window of several batches instead")
 		}
+		if err := a.settleFailedUpdate(ctx); err != nil {
+			return err
+		}
+		if _, err := a.followOptimizers(ctx); err != nil {
+			return err
+		}
 		weights, total, err := weigh(ctx, a, window, config.count)
 		if err != nil {
 			return err
@@ -95,12 +103,17 @@ func TrainStep[B any](ctx context.Context, a *Accelerator, opt optim.Optimizer, 
 				return err
 			}
 		}
-		return a.Update()
+		return a.endUpdate()
 	})
 	if err != nil {
 		if started {
 			a.abandon(opt, result.stepped)
 		}
+		a.noteFailedUpdate(number, err)
+	} else {
+		err = a.checkSkips() // the update is over, and the run can be saved
+	}
+	if err != nil {
 		return StepResult{}, fmt.Errorf("update %d: %w", number, err)
 	}
 	result.Number = number
@@ -210,8 +223,11 @@ func widen(dtype torch.DType) torch.DType {
 
 func (a *Accelerator) clipAndStep(ctx context.Context, opt optim.Optimizer, config stepConfig, result *StepResult) (err error) {
 	if config.normLimit != nil {
-		if result.GradNorm, err = a.ClipGradNorm(ctx, opt, *config.normLimit); err != nil {
+		if result.GradNorm, err = a.clipGradNorm(ctx, opt, *config.normLimit); err != nil {
 			return err
+		}
+		if a.scaler.Enabled() { // its overflows are routine, so only the loss tells of a bad batch
+			a.observeTensor(nil, result.Loss)
 		}
 	}
 	if config.valueLimit != nil {
@@ -220,6 +236,6 @@ func (a *Accelerator) clipAndStep(ctx context.Context, opt optim.Optimizer, conf
 		}
 	}
 	result.stepped = true
-	result.outcome, err = a.Step(ctx, opt)
+	result.outcome, err = a.step(ctx, a.optimizerRecord(opt), result.GradNorm)
 	return err
 }

@@ -30,7 +30,7 @@ func (c *Checkpoints) warnOfUnsaved() {
 	}
 	// A scheduler is easy to forget, since the program never steps it.
 	for _, scheduler := range c.a.schedulers {
-		if name := held.nameOf(scheduler.Optimizer()); name != "" && held.nameOf(scheduler) == "" {
+		if name := held.nameOf(scheduler.Optimizer()); name != "" && held.nameOf(scheduler.Scheduler) == "" {
 			warn(scheduler, "an optimizer is saved without its scheduler, so a resumed run will start the schedule again", "optimizer", name)
 		}
 	}
@@ -38,12 +38,13 @@ func (c *Checkpoints) warnOfUnsaved() {
 	if !c.resumes || held.opaque {
 		return
 	}
-	for _, opt := range c.a.optimizers {
-		if held.nameOf(opt) == "" {
+	for _, o := range c.a.optimizers {
+		if opt := o.opt; held.nameOf(opt) == "" {
 			warn(opt, "a prepared optimizer is not in the checkpoint's State, so a resumed run will start it afresh", "type", fmt.Sprintf("%T", opt))
 		}
 	}
-	for _, model := range c.a.models {
+	for _, m := range c.a.models {
+		model := m.model
 		if key := held.firstMissing(model); key != "" {
 			warn(model, "a prepared model is not all in the checkpoint's State, so a resumed run will lose what it has learnt", "type", fmt.Sprintf("%T", model), "parameter", key)
 		}

@@ -1,6 +1,7 @@
 package gallop
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -47,28 +48,13 @@ func (a *Accelerator) NoSync(f func() error) (err error) {
 	return err
 }
 
-// Backward scales a loss, adds its gradients to those of the parameters, and outside
-// [Accelerator.NoSync] averages them across ranks. A rank that has no data passes nil.
-func (a *Accelerator) Backward(ctx context.Context, loss *torch.Tensor) error {
-	u := &a.update
-	u.begun = true
-	u.earlier = len(u.unscaled)
-	u.unsynced = u.unsynced[:0]
-	if u.noSync {
-		u.unsynced = append(u.unsynced, a.optimizers...)
-	}
-	return attempt.Do(func() error {
-		scaled := a.scaler.Scale(loss)
-		if scaled != loss {
-			defer scaled.Free()
-		}
-		return a.strategy.Backward(ctx, scaled, !u.noSync)
-	})
-}
-
 // ZeroGrad drops the gradients of an optimizer's parameters.
 func (a *Accelerator) ZeroGrad(opt optim.Optimizer) {
 	a.can.ZeroGrad(opt)
+	if o := a.optimizerRecord(opt); o != nil {
+		o.watch.kept = false
+		o.clipped = false
+	}
 	u := &a.update
 	u.unsynced = slices.DeleteFunc(u.unsynced, func(other optim.Optimizer) bool { return other == opt })
 	if a.scaler.Enabled() && slices.Contains(u.unscaled, opt) && !slices.Contains(u.dropped, opt) {
@@ -118,8 +104,17 @@ func (a *Accelerator) beforeClipping(ctx context.Context, call string, opt optim
 }
 
 // ClipGradNorm unscales an optimizer's gradients, scales them down to a joint Euclidean norm of at
-// most limit, and returns the norm that they had. A limit of +Inf only measures.
-func (a *Accelerator) ClipGradNorm(ctx context.Context, opt optim.Optimizer, limit float64) (norm *torch.Tensor, err error) {
+// most limit, and returns the norm that they had. A limit of +Inf only measures. If the norm is not
+// finite, and is still not at the next [Accelerator.Step], that is skipped.
+func (a *Accelerator) ClipGradNorm(ctx context.Context, opt optim.Optimizer, limit float64) (*torch.Tensor, error) {
+	norm, err := a.clipGradNorm(ctx, opt, limit)
+	if err != nil || a.scaler.Enabled() {
+		return norm, err
+	}
+	return norm, torch.Try(func() { a.optimizerRecord(opt).clipped = a.onGPU(norm) || !isFinite(norm.Item()) })
+}
+
+func (a *Accelerator) clipGradNorm(ctx context.Context, opt optim.Optimizer, limit float64) (norm *torch.Tensor, err error) {
 	if err := a.beforeClipping(ctx, "ClipGradNorm", opt); err != nil {
 		return nil, err
 	}
@@ -152,30 +147,75 @@ func (a *Accelerator) ClipGradValue(ctx context.Context, opt optim.Optimizer, li
 	return torch.Try(func() { optim.ClipGradValue(optim.Parameters(opt), limit) })
 }
 
-// Step steps an optimizer and its prepared schedulers, unless float16 gradients overflowed. It leaves
-// the gradients in place. In float16 on a GPU, a scheduler makes it wait for the outcome.
+// Step steps an optimizer and its prepared schedulers, unless float16 gradients overflowed, or
+// [Accelerator.ClipGradNorm] has found a norm that is not finite. It leaves the gradients in place. In
+// float16 on a GPU, a scheduler makes it wait for the outcome.
+//
+// On several ranks, it refuses gradients that have not been averaged.
 func (a *Accelerator) Step(ctx context.Context, opt optim.Optimizer) (outcome amp.Outcome, err error) {
 	if err := a.checkReady("Step", opt); err != nil {
 		return outcome, err
 	}
-	err = attempt.Do(func() (err error) {
-		strategyErr := a.can.Step(ctx, opt, func() { outcome, err = a.scaler.Step(ctx, opt) })
-		if err == nil {
-			err = strategyErr
+	o := a.optimizerRecord(opt)
+	if err := attempt.Do(func() error { return a.checkAveraged(ctx, o) }); err != nil {
+		return outcome, fmt.Errorf("Step: %w", err)
+	}
+	var norm *torch.Tensor
+	if o.clipped { // the program may have mended the gradients since
+		o.clipped = false
+		if norm, err = a.clipGradNorm(ctx, opt, math.Inf(1)); err != nil {
+			return outcome, err
 		}
+		defer norm.Free()
+	}
+	return a.step(ctx, o, norm)
+}
+
+// step is skipped if there is a norm, and that is not finite.
+func (a *Accelerator) step(ctx context.Context, o *optimizerRecord, norm *torch.Tensor) (outcome amp.Outcome, err error) {
+	a.checkDropped(o)
+	o.noteRates()
+	a.stepping = true
+	defer func() { a.stepping = false }()
+	err = attempt.Do(func() (err error) {
+		byNorm := norm != nil && !a.scaler.Enabled()
+		strategyErr := a.can.Step(ctx, o.opt, func() {
+			if byNorm {
+				outcome, err = a.stepIfFinite(o, norm)
+			} else {
+				outcome, err = a.scaler.Step(ctx, o.opt)
+			}
+		})
+		if err := cmp.Or(err, strategyErr); err != nil {
+			return err
+		}
+		// Rather than wait for a GPU to tell of so rare a skip, a schedule moves on.
+		presumed := byNorm && !outcome.Known()
 		for _, scheduler := range a.schedulers {
-			if err == nil && scheduler.Optimizer() == opt && outcome.Applied() {
+			if scheduler.Optimizer() == o.opt && (presumed || outcome.Applied()) {
 				scheduler.Step()
 			}
 		}
-		return err
+		a.noteStep(o)
+		return a.compareAfterStep(ctx, o)
 	})
 	return outcome, err
 }
 
 // Update ends an update, once every optimizer has had its [Accelerator.Step]. It adapts the gradient
-// scale, and counts the update whether or not it was applied.
+// scale, and counts the update whether or not it was applied. It fails if too many in a row were not.
 func (a *Accelerator) Update() error {
+	if err := a.endUpdate(); err != nil {
+		return err
+	}
+	return a.checkSkips()
+}
+
+func (a *Accelerator) endUpdate() error {
+	a.unaudited++
+	if isDue(a.unaudited, auditEvery) {
+		a.audit()
+	}
 	a.update.end()
 	a.updates++
 	a.yield()

@@ -9,6 +9,7 @@ import (
 	"reflect"
 
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/readback"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/optim"
 )
@@ -67,7 +68,8 @@ type GradScaler struct {
 	// lowest is what the scale would be if every update since it was last read had overflowed. While
 	// that is above the minimum, Update need not wait for the device to know that all is well.
 	lowest   float32
-	readback *readback         // of the scale, on its way from a GPU
+	readback *readback.Copy    // of the scale, on its way from a GPU
+	stale    int               // the updates since that was started
 	scaled   bool              // whether Scale was ever called
 	unscaled []*optimizerState // of the present update
 }
@@ -107,7 +109,7 @@ func (s *GradScaler) reset(scale float64, tracker int) error {
 			s.scale = newScale.Keep()
 			s.growthTracker = newTracker.Keep()
 			s.lowest = float32(scale)
-			s.readback.free()
+			s.readback.Free()
 			s.readback = nil
 		})
 	})
@@ -161,6 +163,12 @@ func (s *GradScaler) Unscale(ctx context.Context, opt optim.Optimizer) error {
 		return fmt.Errorf("unscaling gradients: %w", err)
 	}
 	return nil
+}
+
+// Unscaled reports whether opt's gradients have been divided by the scale since the last Update.
+func (s *GradScaler) Unscaled(opt optim.Optimizer) bool {
+	state, _ := s.stateOf(opt) // what Unscale refuses has not been unscaled
+	return state != nil
 }
 
 func (s *GradScaler) stateOf(opt optim.Optimizer) (*optimizerState, error) {
@@ -243,11 +251,14 @@ func (s *GradScaler) step(ctx context.Context, opt optim.Optimizer) (outcome Out
 	return outcome, err
 }
 
-// Outcome is what became of a [GradScaler.Step]. It stays valid for as long as it is kept.
+// Outcome is what became of a [GradScaler.Step] or [StepIfFinite]. It stays valid for as long as it is kept.
 type Outcome struct {
 	skipped  bool
 	overflow *torch.Tensor // set if only the device knows
 }
+
+// Known reports whether the host knows the outcome, so that [Outcome.Applied] does not wait.
+func (o Outcome) Known() bool { return o.overflow == nil }
 
 // Applied reports whether the optimizer stepped. It may wait for the device.
 func (o Outcome) Applied() bool {
@@ -301,18 +312,19 @@ func (s *GradScaler) backedOff(scale float32) float32 {
 // followScale raises lowest from a copy of the scale that has arrived, and starts the next copy.
 func (s *GradScaler) followScale() {
 	if s.readback != nil {
-		s.readback.updates++
-		scale, arrived := s.readback.value()
-		if !arrived {
+		s.stale++
+		if !s.readback.Arrived() {
 			return
 		}
-		for range s.readback.updates {
+		scale := float32(s.readback.Values()[0])
+		for range s.stale {
 			scale = s.backedOff(scale)
 		}
 		s.lowest = max(s.lowest, scale)
-		s.readback.free()
+		s.readback.Free()
 	}
-	s.readback = startReadback(s.scale)
+	s.readback = readback.Start(s.scale)
+	s.stale = 0
 }
 
 func (s *GradScaler) endUpdate() {

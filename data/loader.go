@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"iter"
 	"runtime"
+
+	"github.com/gallop-ml/gallop/internal/drift"
 )
 
 // Loader hands out a source's batches, and remembers where it is. It is for one goroutine, and one
@@ -171,11 +173,13 @@ type windower[B any] struct {
 	window     []B
 	steps, end int  // how many steps the window covers, and the position after them
 	left       bool // the body has left the loop
+	shown      drift.Loop
 }
 
 // run returns at the end of the epoch, or as soon as the body leaves or moves the loader.
 func (w *windower[B]) run(ctx context.Context) error {
 	defer func() { free(w.window) }()
+	defer w.shown.End()
 	p := plan{Config: w.config, epoch: w.at.Epoch, start: w.at.Sample}
 	var err error
 	if p.order, err = w.orderOf(p.epoch); err != nil {
@@ -225,6 +229,19 @@ func (w *windower[B]) handOut(ctx context.Context) (more bool, err error) {
 	w.window, w.steps = nil, 0
 	w.at.Sample = w.end
 	w.at.Begun = true
+	w.shown.HandOut(w.feed())
 	w.left = !w.body(window)
 	return !w.left && !w.moved, nil
+}
+
+// feed describes what must be the same on all ranks that train on this loader.
+func (l *Loader[B]) feed() drift.Feed {
+	f := drift.Feed{
+		Ranks: l.config.WorldSize, Length: l.source.length, Order: l.order.checksum, Shuffled: l.config.Shuffle,
+		Epoch: l.at.Epoch, Sample: l.at.Sample,
+	}
+	if l.source.perRank || l.config.Unpadded {
+		f.Sample = -1
+	}
+	return f
 }

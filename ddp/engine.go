@@ -15,9 +15,10 @@ import (
 )
 
 var (
-	runBackward = native.NewFunc("ddp.backward")
-	endBackward = native.NewFunc("ddp.end_backward")
-	broadcast   = native.NewFunc("ddp.broadcast")
+	runBackward    = native.NewFunc("ddp.backward")
+	endBackward    = native.NewFunc("ddp.end_backward")
+	broadcast      = native.NewFunc("ddp.broadcast")
+	adoptGradients = native.NewFunc("ddp.adopt_gradients")
 )
 
 // engine is what the strategies and Model share: the prepared models, and the backward pass.
@@ -38,6 +39,9 @@ type engine struct {
 	// in owners. A group of one has none.
 	synchronizers []*native.Object
 	owners        []*prepared
+
+	reductions   int  // synchronised passes so far
+	accumulating bool // the last pass was not one
 
 	batchNorm *batchNorm // nil until a layer is converted
 
@@ -105,6 +109,10 @@ func (e *engine) collectively(ctx context.Context, call string, f func()) error 
 }
 
 func (e *engine) backward(ctx context.Context, loss *torch.Tensor, sync bool) error {
+	e.accumulating = !sync
+	if sync {
+		e.reductions++
+	}
 	if e.batchNorm != nil {
 		e.batchNorm.follow(ctx)
 	}
@@ -152,18 +160,32 @@ func (e *engine) synchronizer(constructor *native.Func, model *prepared, params 
 		e.comm().Object(), model.name, names, tensorsOf(params),
 		e.config.bucketBytes(), e.config.search(), wireDTypes[e.config.Compression],
 	}, more...)...)
+	if e.accumulating {
+		adoptGradients.Call(results.Object(0))
+	}
 	e.synchronizers = append(e.synchronizers, results.Object(0))
 	e.owners = append(e.owners, model)
 	return results.Object(0), results[1:]
 }
 
-// dropSynchronizers frees all but the first few.
-func (e *engine) dropSynchronizers(keep int) {
-	for _, s := range e.synchronizers[keep:] {
-		s.Free()
+// dropSynchronizers frees some synchronizers.
+func (e *engine) dropSynchronizers(dropped []*native.Object) {
+	for _, s := range slices.Clone(dropped) {
+		if at := slices.Index(e.synchronizers, s); at >= 0 {
+			e.synchronizers = slices.Delete(e.synchronizers, at, at+1)
+			e.owners = slices.Delete(e.owners, at, at+1)
+			s.Free()
+		}
 	}
-	e.synchronizers = e.synchronizers[:keep]
-	e.owners = e.owners[:keep]
+}
+
+func (e *engine) synchronizersOf(model *prepared) (found []*native.Object) {
+	for i, owner := range e.owners {
+		if owner == model {
+			found = append(found, e.synchronizers[i])
+		}
+	}
+	return found
 }
 
 func (e *engine) close() error {
@@ -171,7 +193,7 @@ func (e *engine) close() error {
 		return fmt.Errorf("ddp: Close: %w", errBusy)
 	}
 	defer e.mu.Unlock()
-	e.dropSynchronizers(0)
+	e.dropSynchronizers(e.synchronizers)
 	if e.batchNorm != nil {
 		e.batchNorm.revert()
 	}

@@ -19,6 +19,9 @@ type prepared struct {
 	name   string // for errors
 	params []torch.NamedTensor
 	index  map[uintptr]int // in params, by identity
+	// all has the model's parameters, even those that are another model's, and then its buffers.
+	all        []torch.NamedTensor
+	paramCount int
 
 	sharesBuffers bool
 	agreed        map[*torch.Tensor]bool // buffers that SyncBatchNorm keeps equal
@@ -29,26 +32,33 @@ func (p *prepared) divergingBuffers() []*torch.Tensor {
 	return slices.DeleteFunc(tensorsOf(nn.Buffers(p.model)), func(b *torch.Tensor) bool { return p.agreed[b] })
 }
 
-// prepare makes every rank's model equal to rank 0's. It returns nil if there is no more to do,
-// because the group has one rank or the model was prepared before.
+// prepare makes every rank's model equal to rank 0's. Of a model that was prepared before, it copies
+// only the tensors that are new. It returns nil if there is no more to do, because the group has one
+// rank or the model has the parameters that it had.
 func (e *engine) prepare(ctx context.Context, model any, strategy string) (*prepared, error) {
-	var p *prepared
-	var buffers []torch.NamedTensor
+	var p, old *prepared
 	var facts []comm.Fact
-	var known bool
+	var fresh []torch.NamedTensor
+	var done bool
 	// A model that is refused on one rank must be refused on all, so the error waits for Agree.
 	err := torch.Try(func() {
 		params := nn.Parameters(model)
-		known = slices.ContainsFunc(e.models, func(other *prepared) bool { return other.model == model })
-		if known || e.alone() {
+		if at := slices.IndexFunc(e.models, func(other *prepared) bool { return other.model == model }); at >= 0 {
+			old = e.models[at]
+		}
+		done = old != nil && slices.Equal(old.all[:old.paramCount], params)
+		if done || e.alone() {
 			return
 		}
-		p = e.newPrepared(model, params)
-		buffers = nn.Buffers(model)
+		p = e.newPrepared(model, params, old)
+		buffers := nn.Buffers(model)
+		p.all = slices.Concat(params, buffers)
+		p.paramCount = len(params)
+		fresh = old.lacks(slices.Concat(p.params, buffers))
 		facts = slices.Concat([]comm.Fact{{Subject: "the strategy", Value: fmt.Sprintf("%s %+v", strategy, e.config)}},
-			factsOf("parameter", p.params), factsOf("buffer", buffers), sparseFacts(p))
+			factsOf("parameter", p.params), factsOf("buffer", buffers), sparseFacts(p), factsOf("new tensor", fresh))
 	})
-	if known || e.alone() {
+	if done || e.alone() {
 		return nil, err
 	}
 	if err := e.comm().For("preparing a model").Agree(ctx, facts, err); err != nil {
@@ -56,31 +66,52 @@ func (e *engine) prepare(ctx context.Context, model any, strategy string) (*prep
 	}
 
 	err = e.collectively(ctx, "copying rank 0's model", func() {
-		broadcast.Call(e.comm().Object(), "copying rank 0's model", tensorsOf(slices.Concat(p.params, buffers)))
+		broadcast.Call(e.comm().Object(), "copying rank 0's model", tensorsOf(fresh))
 	})
 	if err != nil {
 		return nil, err
+	}
+	if old == nil {
+		e.models = append(e.models, p)
+	} else {
+		*old = *p // its synchronizers know it by its address
+		p = old
 	}
 	if !e.config.LocalBatchNorm {
 		e.convertBatchNorm(ctx, p)
 	}
 	p.sharesBuffers = !e.config.LocalBuffers && len(p.divergingBuffers()) > 0
-	e.models = append(e.models, p)
 	return p, nil
+}
+
+// lacks returns those of the tensors that the model did not have. p may be nil.
+func (p *prepared) lacks(tensors []torch.NamedTensor) []torch.NamedTensor {
+	had := map[uintptr]bool{}
+	if p != nil {
+		for _, t := range p.all {
+			had[identity(t.Tensor)] = true
+		}
+	}
+	return slices.DeleteFunc(tensors, func(t torch.NamedTensor) bool { return had[identity(t.Tensor)] })
 }
 
 func identity(t *torch.Tensor) uintptr { return (*native.Tensor)(t).Identity() }
 
-// newPrepared describes the next model. It leaves out the frozen parameters that an earlier one has.
-func (e *engine) newPrepared(model any, params []torch.NamedTensor) *prepared {
+// newPrepared describes the next model, or the one that old did. It leaves out the frozen parameters
+// that an earlier one has, and any that a model has gained from another, as an adapter that was
+// prepared by itself.
+func (e *engine) newPrepared(model any, params []torch.NamedTensor, old *prepared) *prepared {
 	p := &prepared{model: model, name: fmt.Sprintf("model %d (%T)", len(e.models)+1, model), index: map[uintptr]int{}}
+	if old != nil {
+		p.name = old.name
+	}
 	for _, param := range params {
 		id := identity(param.Tensor)
 		if param.Tensor.Layout() != torch.Strided {
 			native.Fail("parameter %q is sparse; only its gradient may be", param.Name)
 		}
-		if other, at := e.modelOf(id); other != nil {
-			if !param.Tensor.RequiresGrad() {
+		if other, at := e.modelOf(id); other != nil && other != old {
+			if old != nil || !param.Tensor.RequiresGrad() {
 				continue
 			}
 			native.Fail("parameter %q is also %q of %s; put models that share parameters in one struct, and prepare that",
@@ -95,7 +126,8 @@ func (e *engine) newPrepared(model any, params []torch.NamedTensor) *prepared {
 // modelOf returns the model that has the parameter with this identity, if any, and its index there.
 func (e *engine) modelOf(id uintptr) (*prepared, int) {
 	for _, model := range e.models {
-		if at, ok := model.index[id]; ok {
+		// A parameter that was freed may have left its address to another.
+		if at, ok := model.index[id]; ok && identity(model.params[at].Tensor) == id {
 			return model, at
 		}
 	}
@@ -108,6 +140,7 @@ func (e *engine) prepareReplica(ctx context.Context, model any) error {
 	if p == nil {
 		return err
 	}
+	e.dropSynchronizers(e.synchronizersOf(p))
 	return e.layOutBuckets(ctx, p, false)
 }
 

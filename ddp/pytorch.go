@@ -19,12 +19,11 @@ var (
 // whose other ranks may be Python programs.
 type pytorchReplica struct {
 	*engine
-	model        *prepared
-	accumulating bool // the last pass was not synchronised
+	model *prepared
 }
 
 func (r *pytorchReplica) prepareReplica(ctx context.Context, model any) error {
-	p := r.newPrepared(model, nn.Parameters(model))
+	p := r.newPrepared(model, nn.Parameters(model), nil)
 	buffers := nn.Buffers(model)
 	err := r.collectively(ctx, "copying rank 0's model", func() {
 		trainable := slices.DeleteFunc(tensorsOf(p.params), func(t *torch.Tensor) bool { return !t.RequiresGrad() })

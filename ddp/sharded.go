@@ -3,11 +3,7 @@ package ddp
 import (
 	"context"
 	"errors"
-	"fmt"
-	"slices"
 
-	"github.com/gallop-ml/gallop/internal/attempt"
-	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
@@ -15,8 +11,8 @@ import (
 )
 
 var (
-	newShards        = native.NewFunc("ddp.shard")
 	gatherParameters = native.NewFunc("ddp.gather_parameters")
+	keepOnly         = native.NewFunc("ddp.keep_only")
 	clearGrads       = native.NewFunc("autograd.clear_grads")
 )
 
@@ -29,6 +25,7 @@ var (
 type ShardedStrategy struct {
 	engine     engine
 	optimizers []*shardedOptimizer
+	stepping   bool // inside Step
 }
 
 // shardedOptimizer is an optimizer whose groups hold this rank's shards.
@@ -36,8 +33,10 @@ type shardedOptimizer struct {
 	optim.Optimizer
 	groups        []*optim.Group
 	params        []*shardedParam
-	synchronizers []*native.Object // one for each model that it trains
+	synchronizers []*native.Object // one for each model that it trains, each time that it is prepared
 	elementwise   bool
+	guards        []func() // each removes one
+	replaced      bool     // a later optimizer has taken some of its parameters
 }
 
 // shardedParam is one parameter of an optimizer, and this rank's shard of it.
@@ -67,132 +66,16 @@ func (s *ShardedStrategy) Start(_ context.Context, group *dist.Group) error {
 // PrepareModel is [Strategy.PrepareModel].
 func (s *ShardedStrategy) PrepareModel(ctx context.Context, model any) error {
 	return s.engine.do("PrepareModel", func() error {
-		_, err := s.engine.prepare(ctx, model, "sharded")
-		return err
-	})
-}
-
-// PrepareOptimizer replaces, for good, the parameters in opt's groups by this rank's shards, and its
-// state by theirs. A shard may be empty. The parameters must belong to prepared models, and every
-// rank must prepare the same optimizers in the same order. Preparing one again does nothing.
-func (s *ShardedStrategy) PrepareOptimizer(ctx context.Context, opt optim.Optimizer) error {
-	e := &s.engine
-	return e.do("PrepareOptimizer", func() error {
-		if opt == nil {
-			return errors.New("the optimizer is nil")
-		}
-		if e.alone() || s.find(opt) != nil {
-			return nil
-		}
-		// A type that embeds a Standard has its methods, but may do more in its own Step.
-		standard, isStandard := opt.(*optim.Standard)
-		o := &shardedOptimizer{Optimizer: opt, groups: slices.Clone(opt.Groups()), elementwise: isStandard && standard.Elementwise()}
-		var facts []comm.Fact
-		err := torch.Try(func() { facts = s.listParameters(o) })
-		if err := e.comm().For("preparing an optimizer").Agree(ctx, facts, err); err != nil {
+		p, err := s.engine.prepare(ctx, model, "sharded")
+		if p == nil {
 			return err
 		}
-		before := len(e.synchronizers)
-		if err := s.shardOptimizer(ctx, o); err != nil {
-			e.dropSynchronizers(before)
-			return err
+		// An optimizer keeps the shards of a layer that has been replaced, but they get no gradients.
+		for _, synchronizer := range s.engine.synchronizersOf(p) {
+			keepOnly.Call(synchronizer, tensorsOf(p.params))
 		}
-		s.optimizers = append(s.optimizers, o)
 		return nil
 	})
-}
-
-// listParameters fills in o.params, and refuses those that cannot be sharded.
-func (s *ShardedStrategy) listParameters(o *shardedOptimizer) []comm.Fact {
-	if len(o.groups) == 0 || !slices.Equal(o.groups, o.Groups()) {
-		native.Fail("%T cannot be sharded: its Groups must return the same live groups each time", o.Optimizer)
-	}
-	taken, names := map[uintptr]bool{}, map[string]bool{}
-	for _, other := range s.optimizers {
-		for _, p := range other.params {
-			taken[p.identity] = true
-		}
-	}
-	facts := []comm.Fact{{Subject: "the optimizer", Value: fmt.Sprintf("%T, elementwise: %t", o.Optimizer, o.elementwise)}}
-	for g, group := range o.groups {
-		facts = append(facts, factsOf("parameter", group.Params)...)
-		for _, param := range group.Params {
-			id := identity(param.Tensor)
-			model, at := s.engine.modelOf(id)
-			switch {
-			case model == nil:
-				native.Fail("parameter %q belongs to no prepared model; prepare models before their optimizers", param.Name)
-			case taken[id] || names[param.Name]:
-				native.Fail("parameter %q is listed twice, or in another optimizer too; sharding needs each in one place", param.Name)
-			}
-			taken[id] = true
-			names[param.Name] = true
-			o.params = append(o.params, &shardedParam{NamedTensor: param, identity: id, group: g})
-			facts = append(facts, comm.Fact{
-				Subject: fmt.Sprintf("the optimizer's %q", param.Name),
-				Value:   fmt.Sprintf("%q of %s in group %d", model.params[at].Name, model.name, g),
-			})
-		}
-	}
-	return facts
-}
-
-// shardOptimizer gives o this rank's shards. If that fails on any rank, o is left as it was.
-func (s *ShardedStrategy) shardOptimizer(ctx context.Context, o *shardedOptimizer) error {
-	whole, err := o.State()
-	if err := s.engine.comm().For("preparing an optimizer").Agree(ctx, nil, err); err != nil {
-		return err
-	}
-	err = attempt.Do(func() error {
-		for _, model := range s.engine.models {
-			s.shardModel(o, model)
-		}
-		o.fillGroups(func(p *shardedParam) *torch.Tensor { return p.shard })
-		return o.load(whole, false)
-	})
-	if err = s.engine.comm().For("preparing an optimizer").Agree(ctx, nil, err); err == nil {
-		return nil
-	}
-	o.fillGroups(func(p *shardedParam) *torch.Tensor { return p.Tensor })
-	return errors.Join(
-		fmt.Errorf("%T cannot be sharded, since it does not take the state of just some parameters: %w", o.Optimizer, err),
-		o.LoadState(whole))
-}
-
-// shardModel shards the parameters that o has of one model.
-func (s *ShardedStrategy) shardModel(o *shardedOptimizer, model *prepared) {
-	params := slices.DeleteFunc(slices.Clone(o.params), func(p *shardedParam) bool {
-		_, ok := model.index[p.identity]
-		return !ok
-	})
-	if len(params) == 0 {
-		return
-	}
-	// Buckets follow the model's order, not that of the optimizer's groups.
-	slices.SortFunc(params, func(a, b *shardedParam) int { return model.index[a.identity] - model.index[b.identity] })
-	named := make([]torch.NamedTensor, len(params))
-	for i, p := range params {
-		named[i] = model.params[model.index[p.identity]]
-	}
-	synchronizer, shards := s.engine.synchronizer(newShards, model, named, o.elementwise)
-	o.synchronizers = append(o.synchronizers, synchronizer)
-	for i, p := range params {
-		p.shard = (*torch.Tensor)(shards.Tensor(3 * i)).Keep()
-		p.offset = shards.Int(3*i + 1)
-		p.flat = shards.Bool(3*i + 2)
-	}
-}
-
-func (o *shardedOptimizer) fillGroups(tensor func(*shardedParam) *torch.Tensor) {
-	for _, g := range o.groups {
-		g.Params = nil
-	}
-	for _, p := range o.params {
-		if t := tensor(p); t != nil {
-			g := o.groups[p.group]
-			g.Params = append(g.Params, torch.NamedTensor{Name: p.Name, Tensor: t})
-		}
-	}
 }
 
 // find goes by the first group, so that a wrapper around a prepared optimizer counts as that one.
@@ -209,7 +92,7 @@ func (s *ShardedStrategy) find(opt optim.Optimizer) *shardedOptimizer {
 	return nil
 }
 
-// lookUp is find for an optimizer that must have been prepared, and not have gained parameters.
+// lookUp is find for an optimizer that must have been prepared since it last gained parameters.
 func (s *ShardedStrategy) lookUp(opt optim.Optimizer) (*shardedOptimizer, error) {
 	o := s.find(opt)
 	if o == nil {
@@ -225,7 +108,7 @@ func (s *ShardedStrategy) lookUp(opt optim.Optimizer) (*shardedOptimizer, error)
 		}
 	}
 	if surplus != 0 {
-		return nil, errors.New("the optimizer's parameters have changed since it was prepared; add every group before that, and freeze those that must wait")
+		return nil, errors.New("the optimizer's parameters have changed since it was prepared; prepare it again")
 	}
 	return o, nil
 }
@@ -258,6 +141,9 @@ func (s *ShardedStrategy) Step(ctx context.Context, opt optim.Optimizer, update 
 		if !e.alone() {
 			o, err = s.lookUp(opt)
 		}
+		if o != nil && o.replaced {
+			return errors.New("a later optimizer has taken over this one's parameters, and sharding needs each in one place; step that one, or prepare a new one")
+		}
 		return err
 	}); err != nil {
 		return err
@@ -266,6 +152,8 @@ func (s *ShardedStrategy) Step(ctx context.Context, opt optim.Optimizer, update 
 		update()
 		return nil
 	}
+	s.stepping = true
+	defer func() { s.stepping = false }()
 	o.run(update)
 	return e.do("Step", func() error {
 		return e.collectively(ctx, "gathering parameters", func() { gatherParameters.Call(o.synchronizers) })
@@ -306,4 +194,12 @@ func (o *shardedOptimizer) clearLocalGradients() {
 }
 
 // Close is [Strategy.Close]. The optimizers keep only their shards, so extract their state first.
-func (s *ShardedStrategy) Close() error { return s.engine.close() }
+func (s *ShardedStrategy) Close() error {
+	if err := s.engine.close(); err != nil {
+		return err
+	}
+	for _, o := range s.optimizers {
+		o.dropGuards()
+	}
+	return nil
+}

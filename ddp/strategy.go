@@ -19,7 +19,8 @@ func (s *Strategy) Start(_ context.Context, group *dist.Group) error { return s.
 
 // PrepareModel checks that all ranks have the same model, copies rank 0's parameters and buffers to
 // the others, and converts its BatchNorm layers. Every rank must prepare the same models in the same
-// order. Preparing a model again does nothing.
+// order. Preparing a model again does nothing, unless it has gained or lost parameters: then the new
+// tensors are copied, and the buckets are laid out again.
 func (s *Strategy) PrepareModel(ctx context.Context, model any) error {
 	return s.engine.do("PrepareModel", func() error { return s.engine.prepareReplica(ctx, model) })
 }

@@ -54,6 +54,15 @@ func encode[T any](v T) (encoded []byte) {
 	return buffer.Bytes()
 }
 
+func decode[T any](encoded string) (T, error) {
+	var e envelope[T]
+	err := gob.NewDecoder(bytes.NewBufferString(encoded)).Decode(&e)
+	if e.Error != "" {
+		err = errors.New(e.Error)
+	}
+	return e.Value, err
+}
+
 func exchange[T any](ctx context.Context, g *Group, kind Kind, root int, encoded []byte) ([]T, error) {
 	var all native.Values
 	err := g.call(ctx, kind, exchangeValues, func(c *native.Call) {
@@ -66,15 +75,9 @@ func exchange[T any](ctx context.Context, g *Group, kind Kind, root int, encoded
 	}
 	values := make([]T, len(all))
 	for i := range all {
-		var e envelope[T]
-		err := gob.NewDecoder(bytes.NewBufferString(all.String(i))).Decode(&e)
-		if e.Error != "" {
-			err = errors.New(e.Error)
+		if values[i], err = decode[T](all.String(i)); err != nil {
+			return nil, fmt.Errorf("dist: %v: rank %d's value cannot travel as %T: %w", kind, g.m.ranks[root+i], values[i], err)
 		}
-		if err != nil {
-			return nil, fmt.Errorf("dist: %v: rank %d's value cannot travel as %T: %w", kind, g.m.ranks[root+i], e.Value, err)
-		}
-		values[i] = e.Value
 	}
 	return values, nil
 }

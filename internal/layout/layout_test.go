@@ -21,10 +21,10 @@ var layers = [][]string{
 	{"."},
 	{"checkpoint", "track", "remote"},
 	{"ddp", "amp", "data"},
-	{"nccl", "rng", "internal/float8"},
+	{"nccl", "rng", "internal/float8", "internal/readback"},
 	{"torch/nn", "torch/optim", "torch/dist", "torch/cuda", "torch/weights", "internal/comm"},
 	// Through these, the layers above share what they do not export. They need tensors.
-	{"internal/attempt", "internal/finite", "internal/part"},
+	{"internal/attempt", "internal/clipguard", "internal/drift", "internal/finite", "internal/part"},
 	{"torch"},
 	{"internal"},
 	{"csrc"},

@@ -23,8 +23,13 @@ func Start(numbers *torch.Tensor) *Copy {
 // Arrived reports whether [Copy.Values] would return at once.
 func (c *Copy) Arrived() bool { return must(c.copied.Done()) }
 
-// Values returns the numbers, which must have arrived.
-func (c *Copy) Values() []float64 { return torch.ToSlice[float64](c.pinned) }
+// Values waits for the numbers if they have not arrived.
+func (c *Copy) Values() []float64 {
+	if !c.Arrived() {
+		must(0, c.copied.Synchronize())
+	}
+	return torch.ToSlice[float64](c.pinned)
+}
 
 // Free releases a copy, which may be nil.
 func (c *Copy) Free() {

@@ -1,6 +1,7 @@
 package optim
 
 import (
+	"github.com/gallop-ml/gallop/internal/clipguard"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
 )
@@ -12,11 +13,13 @@ var (
 )
 
 // ClipGradNorm scales the gradients down so that their joint Euclidean norm is at most limit, and
-// returns the norm that they had. It is [GradNorm] and then [ClipGradsWithNorm].
+// returns the norm that they had. It is [GradNorm] and then [ClipGradsWithNorm]. It refuses the
+// parameters of a sharded optimizer, whose norm takes all ranks: use the Accelerator's method.
 func ClipGradNorm(params []torch.NamedTensor, limit float64) *torch.Tensor {
 	checkLimit(limit)
-	norm := GradNorm(params, 2)
-	ClipGradsWithNorm(params, limit, norm)
+	clipguard.Check("ClipGradNorm", params)
+	norm := (*torch.Tensor)(gradientsNorm.Call(tensorsOf(params), 2.0).Tensor(0))
+	gradientsClip.Call(tensorsOf(params), limit, norm)
 	return norm
 }
 
@@ -27,6 +30,7 @@ func GradNorm(params []torch.NamedTensor, order float64) *torch.Tensor {
 	if !(order > 0) {
 		native.Fail("GradNorm: the order is %v, but must be above 0", order)
 	}
+	clipguard.Check("GradNorm", params)
 	return (*torch.Tensor)(gradientsNorm.Call(tensorsOf(params), order).Tensor(0))
 }
 
@@ -34,12 +38,14 @@ func GradNorm(params []torch.NamedTensor, order float64) *torch.Tensor {
 // more than these gradients, such as all ranks' shards. It does not wait for the device.
 func ClipGradsWithNorm(params []torch.NamedTensor, limit float64, norm *torch.Tensor) {
 	checkLimit(limit)
+	clipguard.Check("ClipGradsWithNorm", params)
 	gradientsClip.Call(tensorsOf(params), limit, norm)
 }
 
 // ClipGradValue clamps each element of the gradients to [-limit, limit].
 func ClipGradValue(params []torch.NamedTensor, limit float64) {
 	checkLimit(limit)
+	clipguard.Check("ClipGradValue", params)
 	gradientsClamp.Call(tensorsOf(params), limit)
 }
 

@@ -15,6 +15,8 @@ type Scheduler struct {
 	steps     int
 	base      []float64 // each group's rate before the schedule touched it
 	plateau   plateauProgress
+
+	beforeStep hooks
 }
 
 // NewScheduler takes each group's rate as its base rate, and sets the rate for the first update.
@@ -33,8 +35,33 @@ func NewScheduler(opt Optimizer, schedule Schedule) *Scheduler {
 // Optimizer returns the optimizer whose rates s sets.
 func (s *Scheduler) Optimizer() Optimizer { return s.optimizer }
 
+// Schedule returns what s was made with.
+func (s *Scheduler) Schedule() Schedule { return s.schedule }
+
+// Steps returns how often s has stepped, the steps of a loaded state included.
+func (s *Scheduler) Steps() int { return s.steps }
+
+// Overrun reports whether s has stepped past the end of a schedule that is not meant to go on: a
+// [Cosine], a [OneCycle] or a [Linear] that falls to zero, with or without a warm-up.
+func (s *Scheduler) Overrun() bool {
+	schedule, steps := s.schedule, s.steps
+	if w, ok := schedule.(warmUp); ok {
+		schedule, steps = w.then, steps-w.steps
+	}
+	switch schedule := schedule.(type) {
+	case Cosine:
+		return steps > schedule.Steps
+	case OneCycle:
+		return steps > schedule.Steps
+	case Linear:
+		return steps > schedule.Steps && schedule.To == 0
+	}
+	return false
+}
+
 // Step sets the rates for the next update. Call it once after each update that was applied.
 func (s *Scheduler) Step() {
+	s.beforeStep.run()
 	groups := s.groups()
 	s.steps++
 	for i, g := range groups {

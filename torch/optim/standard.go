@@ -23,6 +23,8 @@ type Standard struct {
 	// program may have changed their groups since, so after an AddGroup the next step looks again.
 	roster    roster
 	unchecked bool
+
+	beforeStep, afterStep hooks
 }
 
 // slots is one parameter's state. Each tensor is shaped like the parameter, except that under

@@ -41,16 +41,25 @@ func (o *Standard) Step() { o.StepUnless(nil) }
 // StepUnless is Step, but changes nothing if skip, a tensor of one element, is not zero. A fused
 // kernel reads skip on its device, so that the host does not wait. This is how a gradient scaler
 // skips an update.
-func (o *Standard) StepUnless(skip *torch.Tensor) {
+func (o *Standard) StepUnless(skip *torch.Tensor) { o.step(skip, false) }
+
+// StepOrUndo is StepUnless, but never waits for the device. A parameter that no fused kernel takes is
+// stepped in any case, and if skip is set gets its old values and state back. That costs a copy of one
+// parameter's tensors at a time, and its count of steps does go up.
+func (o *Standard) StepOrUndo(skip *torch.Tensor) { o.step(skip, skip != nil) }
+
+func (o *Standard) step(skip *torch.Tensor, undo bool) {
+	o.beforeStep.run()
 	if skip != nil && skip.Numel() != 1 {
 		native.Fail("%s: the flag to skip a step has shape %v, not one element", o.name, skip.Shape())
 	}
 	kinds := kindsOf.Call(tensorsOf(Parameters(o))).Ints(0)
 	o.must(o.checkStep(kinds))
 	for _, g := range o.groups {
-		o.stepGroup(g, kinds[:len(g.Params)], skip)
+		o.stepGroup(g, kinds[:len(g.Params)], skip, undo)
 		kinds = kinds[len(g.Params):]
 	}
+	o.afterStep.run()
 }
 
 // checkStep finds what would stop a step before anything has changed, and gives each parameter a
@@ -86,7 +95,7 @@ func (o *Standard) checkStep(kinds []int) error {
 	return nil
 }
 
-func (o *Standard) stepGroup(g *Group, kinds []int, skip *torch.Tensor) {
+func (o *Standard) stepGroup(g *Group, kinds []int, skip *torch.Tensor, undo bool) {
 	fuse := o.fused != nil && torch.Kernels() == torch.KernelsTuned
 	var batches []batch
 	var rest []torch.NamedTensor
@@ -111,12 +120,40 @@ func (o *Standard) stepGroup(g *Group, kinds []int, skip *torch.Tensor) {
 	for i := range batches {
 		o.fused(g, &batches[i], skip)
 	}
-	if len(rest) > 0 && (skip == nil || skip.Item() == 0) {
-		torch.NoGrad(func() {
-			for _, p := range rest {
-				torch.Scope(func() { o.stepOne(g, p.Tensor, o.records[p.Name].slots) })
-			}
-		})
+	if len(rest) == 0 || !undo && skip != nil && skip.Item() != 0 {
+		return
+	}
+	torch.NoGrad(func() {
+		for _, p := range rest {
+			torch.Scope(func() {
+				if undo {
+					o.stepOrUndo(g, p.Tensor, o.records[p.Name].slots, skip)
+				} else {
+					o.stepOne(g, p.Tensor, o.records[p.Name].slots)
+				}
+			})
+		}
+	})
+}
+
+// stepOrUndo steps one parameter, and where skip is true puts it and its slots back.
+func (o *Standard) stepOrUndo(g *Group, param *torch.Tensor, s slots, skip *torch.Tensor) {
+	o.prepare(g, param, s)
+	skip = skip.Reshape().To(param.Device(), torch.Bool)
+	oldParam, oldSlots := param.Clone(), slots{}
+	for name, t := range s {
+		if name != stepSlot {
+			oldSlots[name] = t.Clone().To(param.Device(), param.DType())
+		}
+	}
+	o.stepOne(g, param, s)
+	param.CopyInPlace(torch.Where(skip, oldParam, param))
+	for name, t := range s {
+		if old := oldSlots[name]; old != nil {
+			t.CopyInPlace(torch.Where(skip, old, t))
+		} else if name != stepSlot {
+			t.MaskedFillScalarInPlace(skip, 0)
+		}
 	}
 }
 

@@ -1,5 +1,9 @@
 // Gradients: asking for them, computing them and reading them.
+#include "autograd/backward.h"
+
 #include <torch/csrc/autograd/autograd.h>
+
+#include <utility>
 
 #include "core/binding.h"
 
@@ -9,6 +13,15 @@ namespace {
 using at::Tensor;
 using Tensors = std::vector<Tensor>;
 using Seeds = std::vector<std::optional<Tensor>>;
+
+// A strategy's Backward takes just a loss, so the wish to retain its graph travels as a mode.
+thread_local bool retaining = false;
+
+struct RetainingGuard {
+  ~RetainingGuard() { retaining = before; }
+
+  const bool before = std::exchange(retaining, true);
+};
 
 // libtorch's C++ API, unlike Python's, takes any tensor as a gradient and trusts it later.
 void set_grad(const Tensor& tensor, const std::optional<Tensor>& grad) {
@@ -38,8 +51,10 @@ const Definitions kBackwardFunctions{[] {
   });
   define("autograd.backward", [](const Tensors& outputs, const Seeds& seeds,
                                  std::optional<bool> retain, bool create, const Tensors& inputs) {
+    if (retaining) retain = true;
     torch::autograd::backward(outputs, core::undefined_for_none(seeds), retain, create, inputs);
   });
+  define("autograd.retaining", [] { return std::make_shared<RetainingGuard>(); });
   define("autograd.grad", [](const Tensors& outputs, const Seeds& seeds, std::optional<bool> retain,
                              bool create, const Tensors& inputs, bool allow_unused) {
     return torch::autograd::grad(outputs, inputs, core::undefined_for_none(seeds), retain, create,
@@ -48,4 +63,7 @@ const Definitions kBackwardFunctions{[] {
 }};
 
 }  // namespace
+
+void backward(const at::Tensor& loss) { torch::autograd::backward({loss}, {}, retaining); }
+
 }  // namespace gallop::autograd

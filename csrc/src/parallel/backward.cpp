@@ -1,9 +1,9 @@
 // One backward pass over any number of models.
 #include <ATen/ops/empty.h>
-#include <torch/csrc/autograd/autograd.h>
 
 #include <algorithm>
 
+#include "autograd/backward.h"
 #include "core/binding.h"
 #include "parallel/synchronizer.h"
 
@@ -67,7 +67,7 @@ Models synchronized_pass(const Models& models, const std::optional<at::Tensor>& 
   // Ranks may reach models in different orders, so only one is reduced during the pass.
   std::ranges::stable_sort(agreed, std::greater(), &Synchronizer::size);
   if (loss && overlap && !agreed.empty()) agreed[0]->overlap(graph);
-  if (loss) torch::autograd::backward({*loss});
+  if (loss) autograd::backward(*loss);
   for (Synchronizer* model : agreed) model->synchronize(loss && !several);
   for (const Synchronizer* model : models) {
     TORCH_CHECK(!several || !model->pending(), model->spec().model,
@@ -90,7 +90,7 @@ Indices backward(const std::vector<std::shared_ptr<Synchronizer>>& all,
     if (sync && !trainable.empty()) {
       reduced = synchronized_pass(trainable, loss, overlap);
     } else if (loss) {
-      torch::autograd::backward({*loss});
+      autograd::backward(*loss);
     }
   } catch (...) {
     for (const auto& model : all) model->abandon();
@@ -104,7 +104,26 @@ Indices backward(const std::vector<std::shared_ptr<Synchronizer>>& all,
   return positions;
 }
 
+// Returns the addresses of the parameters whose gradients no other rank has seen.
+std::vector<uintptr_t> unaveraged(const std::vector<std::shared_ptr<Synchronizer>>& all) {
+  std::vector<uintptr_t> addresses;
+  for (const auto& model : all) {
+    const Tensors& parameters = model->spec().parameters;
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      if (!model->pending(i)) continue;
+      addresses.push_back(reinterpret_cast<uintptr_t>(parameters[i].unsafeGetTensorImpl()));
+    }
+  }
+  return addresses;
+}
+
 const Definitions kBackwardFunctions{[] {
+  define("ddp.unaveraged", unaveraged);
+  define("ddp.keep_only", [](const std::shared_ptr<Synchronizer>& model, const Tensors& kept) {
+    model->keep_only(kept);
+  });
+  define("ddp.adopt_gradients",
+         [](const std::shared_ptr<Synchronizer>& model) { model->adopt_gradients(); });
   define("ddp.backward", backward);
   define("ddp.end_backward", [](GroupRef group) { group->end_backward(); });
 }};

@@ -39,7 +39,7 @@ class Synchronizer::Hook : public torch::autograd::FunctionPostHook {
 Synchronizer::Synchronizer(Spec spec) : spec_(std::move(spec)), slots_(spec_.parameters.size()) {}
 
 bool Synchronizer::pending(size_t index) const {
-  return slots_[index].touched && spec_.parameters[index].grad().defined();
+  return slots_[index].touched && !slots_[index].removed && spec_.parameters[index].grad().defined();
 }
 
 bool Synchronizer::pending() const {
@@ -48,7 +48,7 @@ bool Synchronizer::pending() const {
 
 // A parameter that was frozen after it gained a gradient must still have that reduced.
 bool Synchronizer::wanted(size_t index) const {
-  return spec_.parameters[index].requires_grad() || pending(index);
+  return (spec_.parameters[index].requires_grad() && !slots_[index].removed) || pending(index);
 }
 
 bool Synchronizer::ran() const {
@@ -58,6 +58,20 @@ bool Synchronizer::ran() const {
 bool Synchronizer::reached_by(const Graph& graph) const {
   return std::ranges::any_of(active_,
                              [&](size_t i) { return graph.contains(slots_[i].accumulator.get()); });
+}
+
+void Synchronizer::keep_only(const Tensors& kept) {
+  std::unordered_set<const c10::TensorImpl*> present;
+  for (const at::Tensor& t : kept) present.insert(t.unsafeGetTensorImpl());
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    slots_[i].removed = !present.contains(spec_.parameters[i].unsafeGetTensorImpl());
+  }
+}
+
+void Synchronizer::adopt_gradients() {
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    slots_[i].touched = spec_.parameters[i].grad().defined();
+  }
 }
 
 void Synchronizer::begin() {

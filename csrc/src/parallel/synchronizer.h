@@ -51,7 +51,13 @@ class Synchronizer : public std::enable_shared_from_this<Synchronizer> {
   int64_t size() const { return size_; }
   // Whether there are gradients that no other rank has seen.
   bool pending() const;
+  bool pending(size_t index) const;
   bool reached_by(const Graph& graph) const;
+
+  // Treats its other parameters as frozen, since they have left the model.
+  void keep_only(const Tensors& kept);
+  // Counts the gradients that exist as pending, for one that is made while they accumulate.
+  void adopt_gradients();
 
   // Starts a pass, and takes note of parameters that were frozen or thawed since the last.
   void begin();
@@ -81,6 +87,7 @@ class Synchronizer : public std::enable_shared_from_this<Synchronizer> {
 
   struct Slot {
     compat::NodePtr accumulator;  // Held, or autograd would drop it and its hook between passes.
+    bool removed = false;         // It has left the model.
     bool active = false;          // It takes part in reductions.
     bool touched = false;         // Its accumulator has run since the last reduction,
     int runs = 0;                 // and this often in this pass.
@@ -88,7 +95,6 @@ class Synchronizer : public std::enable_shared_from_this<Synchronizer> {
     bool marked = false;          // ready() has been called.
   };
 
-  bool pending(size_t index) const;
   bool wanted(size_t index) const;
   bool ran() const;
   void reselect();
