@@ -129,13 +129,13 @@ func TestChangingAPreparedModel(t *testing.T) {
 			r.is(-3, old.W)
 			return nil
 		}},
-		{name: "a backbone that is unfrozen", train: func(r *trial) error { return fineTune(r, false) }},
-		{name: "a backbone whose group comes then", train: func(r *trial) error { return fineTune(r, true) }},
+		{name: "a backbone that is unfrozen", train: func(r *trial) error { return trainHeadThenBackbone(r, false) }},
+		{name: "a backbone whose group comes then", train: func(r *trial) error { return trainHeadThenBackbone(r, true) }},
 	})
 }
 
-// fineTune trains a head, and then its backbone too, against one PyTorch process with both batches.
-func fineTune(r *trial, addGroup bool) error {
+// trainHeadThenBackbone compares with one PyTorch process with both batches.
+func trainHeadThenBackbone(r *trial, addGroup bool) error {
 	backbone, head := nn.NewSequential(nn.NewLinear(4, 5, nn.WithBias(false)), nn.NewBatchNorm(5)), nn.NewLinear(5, 1)
 	model := nn.NewSequential(backbone, head)
 	first, x := nn.StateDict(nn.Clone(model)), torch.Randn([]int{2, 6, 4})

@@ -34,7 +34,7 @@ func TestABadRuntimeIsOneLineThatNamesTheRemedy(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			dir := t.TempDir()
-			if test.damage != nil && os.Getenv(childVariable) == "" {
+			if test.damage != nil && !solo.Inside(t) {
 				runtime, err := native.Info()
 				require.NoError(t, err)
 				shim, err := os.ReadFile(runtime.Path)

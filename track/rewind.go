@@ -38,13 +38,12 @@ func (f *Folder) rewind(step int) error {
 	events.write(appendEventsHeader(nil, seconds(now)))
 	f.resumedAt = step
 	f.recorded = nil
-	var parser recordParser
 	var event []byte
 	scanner := bufio.NewScanner(io.NewSectionReader(f.lines.file, 0, math.MaxInt64))
 	scanner.Buffer(make([]byte, stagingBuffer), math.MaxInt32)
 	for scanner.Scan() {
 		line := bytes.TrimSpace(bytes.TrimPrefix(scanner.Bytes(), []byte("\ufeff")))
-		r, ok := parser.parse(line)
+		r, ok := parseRecord(string(line))
 		if !ok || r.step > step {
 			superseded.writeLine(line)
 			continue

@@ -17,6 +17,16 @@ import (
 
 // A reader takes the header of an if or a switch for a question, and misses an effect that hides there.
 func TestHeadersAssignOnlyWhatTheyTest(t *testing.T) {
+	eachGoFile(t, func(files *token.FileSet, file *ast.File) {
+		for _, init := range untestedInits(file) {
+			t.Errorf("%s: the header does something that it does not test: give that a line of its own", files.Position(init.Pos()))
+		}
+	})
+}
+
+// eachGoFile parses every Go file of every module.
+func eachGoFile(t *testing.T, visit func(*token.FileSet, *ast.File)) {
+	t.Helper()
 	const root = "../.."
 	files := token.NewFileSet()
 	var parsed []string
@@ -34,9 +44,7 @@ func TestHeadersAssignOnlyWhatTheyTest(t *testing.T) {
 			return err
 		}
 		parsed = append(parsed, path)
-		for _, init := range untestedInits(file) {
-			t.Errorf("%s: the header does something that it does not test: give that a line of its own", files.Position(init.Pos()))
-		}
+		visit(files, file)
 		return nil
 	})
 	require.NoError(t, err)

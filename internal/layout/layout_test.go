@@ -21,10 +21,10 @@ var layers = [][]string{
 	{"."},
 	{"checkpoint", "track", "remote"},
 	{"ddp", "amp", "data"},
-	{"nccl", "rng", "internal/float8", "internal/readback"},
+	{"nccl", "rng", "internal/float8", "internal/part", "internal/readback"},
 	{"torch/nn", "torch/optim", "torch/dist", "torch/cuda", "torch/weights", "internal/comm"},
-	// Through these, the layers above share what they do not export. They need tensors.
-	{"internal/attempt", "internal/clipguard", "internal/drift", "internal/finite", "internal/part"},
+	// The layers above share these, which need tensors.
+	{"internal/attempt", "internal/clipguard", "internal/drift", "internal/finite"},
 	{"torch"},
 	{"internal"},
 	{"csrc"},

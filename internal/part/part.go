@@ -51,16 +51,3 @@ func SubjectOf(p any) any {
 	}
 	return p
 }
-
-// Settings are those of an optimizer's group, under their names in JSON. Each is a number or a bool.
-type Settings map[string]any
-
-// Package optim fills these in. Both return an item for each of an optimizer's groups, and nil for
-// anything that is no optimizer.
-var (
-	// SettingsOf returns every setting, zero or not.
-	SettingsOf func(optimizer any) []Settings
-	// GivenParameters returns the parameters as the constructor and AddGroup got them: a strategy may
-	// since have put shards in their place. It knows only optimizers that are built on optim.Standard.
-	GivenParameters func(optimizer any) [][]torch.NamedTensor
-)

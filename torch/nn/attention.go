@@ -40,7 +40,9 @@ func Attention(query, key, value *torch.Tensor, options ...Option) *torch.Tensor
 		offset := causalOffset(s.of, queries, keys)
 		causal = offset == 0           // libtorch's kernels align with the first key
 		if offset > 0 && queries > 1 { // a lone query sees every key
-			mask = torch.Ones([]int{queries, keys}, torch.Bool, query.Device()).TrilInPlace(torch.Arg("diagonal", offset))
+			mask = torch.Tidy(func() *torch.Tensor {
+				return torch.Ones([]int{queries, keys}, torch.Bool, query.Device()).Tril(torch.Arg("diagonal", offset))
+			})
 			defer mask.Free()
 		}
 	}

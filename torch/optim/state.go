@@ -7,12 +7,10 @@ import (
 	"fmt"
 	"maps"
 	"math"
-	"reflect"
 	"slices"
 	"strings"
 
 	"github.com/gallop-ml/gallop/internal/native"
-	"github.com/gallop-ml/gallop/internal/part"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -20,35 +18,6 @@ import (
 type savedSettings struct {
 	Optimizer string  `json:"optimizer"`
 	Groups    []Group `json:"groups"`
-}
-
-func init() {
-	part.SettingsOf = settingsOf
-	part.GivenParameters = func(opt any) [][]torch.NamedTensor {
-		if o, ok := opt.(interface{ givenParameters() [][]torch.NamedTensor }); ok {
-			return o.givenParameters()
-		}
-		return nil
-	}
-}
-
-func (o *Standard) givenParameters() [][]torch.NamedTensor { return o.given }
-
-func settingsOf(optimizer any) (all []part.Settings) {
-	opt, ok := optimizer.(Optimizer)
-	if !ok {
-		return nil
-	}
-	for _, g := range opt.Groups() {
-		settings := part.Settings{}
-		for field, value := range reflect.ValueOf(*g).Fields() {
-			if name, _, _ := strings.Cut(field.Tag.Get("json"), ","); name != "-" {
-				settings[name] = value.Interface()
-			}
-		}
-		all = append(all, settings)
-	}
-	return all
 }
 
 // State returns the groups' settings, and the live state of each parameter that has had a gradient.

@@ -21,7 +21,7 @@ const variable = "GALLOP_TEST_SOLO"
 // and reports whether this is that process.
 func Process(t *testing.T, env ...string) bool {
 	t.Helper()
-	if os.Getenv(variable) == t.Name() {
+	if Inside(t) {
 		return true
 	}
 	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Minute)
@@ -34,6 +34,9 @@ func Process(t *testing.T, env ...string) bool {
 	t.Logf("%s", output)
 	return false
 }
+
+// Inside reports whether this is the process that [Process] started for the test.
+func Inside(t *testing.T) bool { return os.Getenv(variable) == t.Name() }
 
 // Threads returns how many threads this process has.
 func Threads(t *testing.T) int { return status(t, "Threads") }
