@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/gallop-ml/gallop/checkpoint"
+	"github.com/gallop-ml/gallop/internal/launch"
 	"github.com/gallop-ml/gallop/internal/part"
 	"github.com/gallop-ml/gallop/rng"
 	"github.com/gallop-ml/gallop/torch/dist"
@@ -177,6 +178,7 @@ func (c *Checkpoints) Tick(ctx context.Context) error {
 		if err := c.Wait(ctx); err != nil {
 			return err
 		}
+		launch.ReportStop()
 		return fmt.Errorf("%w of step %d", ErrStopped, c.a.updates)
 	case due:
 		return c.Save(ctx)

@@ -22,6 +22,9 @@ import (
 // program again, with the same arguments, once for each rank. It supervises them as `gallop launch`
 // does, and returns the first failure. Whatever main does around Run then happens in every rank and
 // in this process too, so keep the work inside train.
+//
+// train runs locked to its thread. Go lets an [iter.Pull] be advanced only under the lock that it was
+// made under, and otherwise ends the process. So make such an iterator inside train, not before Run.
 func Run(ctx context.Context, config Config, train func(context.Context, *Accelerator) error) error {
 	if err := native.Load(); err != nil {
 		return err
@@ -37,14 +40,44 @@ func Run(ctx context.Context, config Config, train func(context.Context, *Accele
 		return fmt.Errorf("Config.Ranks is %d: give a number of ranks, or gallop.EachGPU", config.Ranks)
 	}
 	if config.Ranks > 1 && job.Launcher == "" {
-		program, err := os.Executable()
-		if err != nil {
-			return fmt.Errorf("finding this program, to start its ranks: %w", err)
-		}
-		command := append([]string{program}, os.Args[1:]...)
-		return launch.Run(ctx, launch.Config{Command: command, Ranks: config.Ranks, Grace: config.Grace})
+		return launchRanks(ctx, config)
 	}
 	native.Pinned(func() { err = runRank(ctx, config, train) })
+	return err
+}
+
+// ExitStopped is the exit code, 75, of a run that has saved and stopped before its end. It tells a
+// scheduler to start the job again, where 0 would have it counted as complete.
+const ExitStopped = launch.StoppedCode
+
+// Exit ends the process with the outcome of [Run], which it prints to standard error. The code is 0 for
+// nil, [ExitStopped] for [ErrStopped], that of the rank which failed if Run started the ranks, and
+// otherwise 1. As with [os.Exit], deferred calls do not run.
+func Exit(err error) {
+	if err == nil {
+		os.Exit(0)
+	}
+	if errors.Is(err, ErrStopped) {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(ExitStopped)
+	}
+	fmt.Fprintln(os.Stderr, "error:", err)
+	if failure, ok := errors.AsType[*launch.Error](err); ok {
+		os.Exit(failure.Code)
+	}
+	os.Exit(1)
+}
+
+func launchRanks(ctx context.Context, config Config) error {
+	program, err := os.Executable()
+	if err != nil {
+		return fmt.Errorf("finding this program, to start its ranks: %w", err)
+	}
+	command := append([]string{program}, os.Args[1:]...)
+	err = launch.Run(ctx, launch.Config{Command: command, Ranks: config.Ranks, Grace: config.Grace})
+	if failure, ok := errors.AsType[*launch.Error](err); ok && failure.Stopped {
+		return ErrStopped
+	}
 	return err
 }
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"os"
 	"path/filepath"
+	"strconv"
 	"syscall"
 	"testing"
 	"time"
@@ -12,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gallop-ml/gallop"
+	"github.com/gallop-ml/gallop/torch"
 )
 
 // In "train 2>&1 | tee log", Ctrl-C ends tee first.
@@ -48,4 +50,25 @@ func TestSignalsEndTheProcessAgainAfterAStopThatTheProgramAskedFor(t *testing.T)
 		return
 	}
 	require.ErrorContains(t, child(t).Run(), "signal: terminated")
+}
+
+func TestAStoppedRunExitsAsUnfinished(t *testing.T) {
+	for _, count := range []int{1, 2} {
+		t.Run(strconv.Itoa(count), func(t *testing.T) {
+			if inChild() {
+				gallop.Exit(gallop.Run(t.Context(), gallop.Config{Ranks: count, Device: new(torch.CPU)}, func(ctx context.Context, acc *gallop.Accelerator) error {
+					if acc.IsMain() {
+						acc.RequestStop()
+					}
+					return acc.Checkpoints(".", nil).Tick(ctx)
+				}))
+			}
+			cmd := child(t)
+			cmd.Dir = t.TempDir()
+			output, _ := cmd.CombinedOutput()
+			require.Equal(t, gallop.ExitStopped, cmd.ProcessState.ExitCode(), "%s", output)
+			require.NotContains(t, string(output), "error")
+			require.FileExists(t, filepath.Join(cmd.Dir, "step-00000000", "manifest.json"))
+		})
+	}
 }

@@ -75,13 +75,18 @@ type summary struct {
 }
 
 // finish waits for the job, which it starts if need be, and reads its last line.
-func (j *job) finish(t *testing.T) (s summary) {
+func (j *job) finish(t *testing.T) summary {
 	t.Helper()
 	if j.Process == nil {
 		require.NoError(t, j.Start())
 	}
 	err := j.Wait()
 	require.NoError(t, err, "%s\n%s", j, &j.stderr)
+	return j.summary(t)
+}
+
+func (j *job) summary(t *testing.T) (s summary) {
+	t.Helper()
 	lines := strings.Split(strings.TrimSpace(j.stdout.String()), "\n")
 	require.NoError(t, json.Unmarshal([]byte(lines[len(lines)-1]), &s), "%s", &j.stdout)
 	t.Logf("%s: %s", strings.ReplaceAll(strings.Join(j.Args, " "), bin+"/", ""), lines[len(lines)-1])

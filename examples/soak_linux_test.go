@@ -163,7 +163,8 @@ func TestSignalsSaveAndStop(t *testing.T) {
 		for _, pid := range c.targets(j.Process.Pid, ranks) {
 			require.NoError(t, syscall.Kill(pid, c.signal))
 		}
-		s := j.finish(t)
+		require.ErrorContains(t, j.Wait(), "exit status 75", "%s", &j.stderr)
+		s := j.summary(t)
 		require.True(t, s.Stopped)
 		require.Greater(t, s.Steps, before)
 		require.Equal(t, s.Steps, e.savedStep())

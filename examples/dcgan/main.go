@@ -11,7 +11,6 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
-	"errors"
 	"flag"
 	"image"
 	"image/png"
@@ -46,9 +45,7 @@ func main() {
 	if flag.NArg() > 0 {
 		log.Fatalf("error: unexpected argument %q: see --help", flag.Arg(0))
 	}
-	if err := gallop.Run(context.Background(), config, train); err != nil && !errors.Is(err, gallop.ErrStopped) {
-		log.Fatal("error: ", err)
-	}
+	gallop.Exit(gallop.Run(context.Background(), config, train))
 }
 
 func train(ctx context.Context, acc *gallop.Accelerator) error {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -19,19 +20,21 @@ import (
 
 // readRows cuts the text at a path into rows of a context and the byte after it.
 func readRows(path string) (*torch.Tensor, error) {
-	wanted := func(fs.DirEntry) bool { return true }
-	if path == "" {
+	c := corpus{library: path == ""}
+	if c.library {
 		root, err := goRoot()
 		if err != nil {
 			return nil, err
 		}
 		path = filepath.Join(root, "src")
-		wanted = isLibrarySource
 	}
-	text, err := readText(path, wanted)
-	if err != nil {
+	if err := c.read(path); err != nil {
 		return nil, fmt.Errorf("reading the text to train on: %w", err)
 	}
+	if len(c.binary) > 0 {
+		slog.Warn("passed over files that are not text", "count", len(c.binary), "first", c.binary[0])
+	}
+	text := c.text
 	if len(text) <= contextSize {
 		return nil, fmt.Errorf("%s has %d bytes of text, and training needs more than %d", path, len(text), contextSize)
 	}
@@ -56,29 +59,63 @@ func isLibrarySource(entry fs.DirEntry) bool {
 	return strings.HasSuffix(entry.Name(), ".go") && !strings.HasSuffix(entry.Name(), "_test.go")
 }
 
-// readText returns a file, or joins a folder's files in the order of their names. In a
-// folder it passes over hidden, binary and generated files.
-func readText(path string, wanted func(fs.DirEntry) bool) (text []byte, err error) {
-	if info, err := os.Stat(path); err != nil || !info.IsDir() {
-		return readFile(path)
+// corpus is the text of a file, or of a folder's files in the order of their names.
+type corpus struct {
+	library bool // it is Go's standard library, of which only the handwritten source is wanted
+	text    []byte
+	binary  []string        // files that were passed over
+	visited map[string]bool // folders, so that links neither repeat one nor go in a circle
+}
+
+func (c *corpus) read(path string) (err error) {
+	if isFolder(path) {
+		c.visited = map[string]bool{}
+		return c.addFolder(path)
 	}
-	err = fs.WalkDir(os.DirFS(path), ".", func(name string, entry fs.DirEntry, err error) error {
-		if err != nil || name == "." {
-			return err
-		}
-		skip := strings.HasPrefix(entry.Name(), ".") || !wanted(entry)
-		if skip && entry.IsDir() {
-			return fs.SkipDir
-		} else if skip || entry.IsDir() {
-			return nil
-		}
-		file, err := readFile(filepath.Join(path, name))
-		if head := file[:min(len(file), 1024)]; !bytes.Contains(head, []byte{0}) && !bytes.Contains(head, []byte("DO NOT EDIT")) {
-			text = append(text, file...)
-		}
+	c.text, err = readFile(path)
+	return err
+}
+
+// isFolder follows links.
+func isFolder(path string) bool {
+	info, err := os.Stat(path)
+	return err == nil && info.IsDir()
+}
+
+// addFolder passes over hidden files.
+func (c *corpus) addFolder(path string) error {
+	target, err := filepath.EvalSymlinks(path)
+	if err == nil {
+		target, err = filepath.Abs(target)
+	}
+	if err != nil || c.visited[target] {
 		return err
-	})
-	return text, err
+	}
+	c.visited[target] = true
+	entries, err := os.ReadDir(path)
+	for _, entry := range entries {
+		name := filepath.Join(path, entry.Name())
+		switch {
+		case err != nil, strings.HasPrefix(entry.Name(), "."), c.library && !isLibrarySource(entry):
+		case isFolder(name):
+			err = c.addFolder(name)
+		default:
+			err = c.addFile(name)
+		}
+	}
+	return err
+}
+
+func (c *corpus) addFile(path string) error {
+	file, err := readFile(path)
+	switch head := file[:min(len(file), 1024)]; {
+	case bytes.Contains(head, []byte{0}):
+		c.binary = append(c.binary, path)
+	case c.library && bytes.Contains(head, []byte("DO NOT EDIT")):
+	default:
+		c.text = append(c.text, file...)
+	}
+	return err
 }
 
 // readFile returns a file's bytes as they are, unless it starts with a byte-order mark: then as UTF-8.

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"os"
 
 	"github.com/gallop-ml/gallop"
 	"github.com/gallop-ml/gallop/amp"
@@ -66,10 +65,7 @@ func (f *Flags) Main(dataHelp string, train func(context.Context, *gallop.Accele
 	if err == nil {
 		err = gallop.Run(context.Background(), config, train)
 	}
-	if err != nil && !errors.Is(err, gallop.ErrStopped) {
-		fmt.Fprintln(os.Stderr, "error:", err)
-		os.Exit(1)
-	}
+	gallop.Exit(err)
 }
 
 func (f *Flags) config() (gallop.Config, error) {

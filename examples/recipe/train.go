@@ -70,13 +70,15 @@ func Train[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Jo
 		return ckpt.Tick(ctx)
 	})
 	_ = progress.Close() // it cannot fail
-	stopped := errors.Is(err, gallop.ErrStopped)
-	if err != nil && !stopped {
+	var stopped error
+	if errors.Is(err, gallop.ErrStopped) {
+		stopped = err
+	} else if err != nil {
 		return err
 	}
 	lastLoss := last.Loss.Item() // before the clock is read, as it waits for a GPU
 	summary := map[string]any{"steps": acc.Updates(), "train_seconds": time.Since(start).Seconds(), "loss": nil}
-	if stopped {
+	if stopped != nil {
 		summary["stopped"] = true
 	} else if err := finish(ctx, acc, f, job, ckpt, summary); err != nil {
 		return err
@@ -84,12 +86,12 @@ func Train[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Jo
 
 	loss, err := acc.Mean(ctx, lastLoss, 1)
 	if err != nil || !acc.IsMain() {
-		return err
+		return cmp.Or(err, stopped)
 	}
 	if !math.IsNaN(loss) && !math.IsInf(loss, 0) { // which JSON cannot hold
 		summary["loss"] = loss
 	}
-	return json.NewEncoder(os.Stdout).Encode(summary)
+	return cmp.Or(json.NewEncoder(os.Stdout).Encode(summary), stopped)
 }
 
 func loop[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Job[B], after func(gallop.StepResult) error) error {

@@ -25,7 +25,7 @@ type attempt struct {
 	events chan func()
 	done   chan struct{}
 
-	failed      []*rank // by themselves, in the order seen
+	unfinished  []*rank // have failed by themselves, or stopped, in the order seen
 	terminating bool    // the launcher has sent SIGTERM after a failure
 	killed      *Error  // why the launcher killed the ranks, if no rank's failure is the reason
 }
@@ -104,6 +104,7 @@ func (a *attempt) onMessage(r *rank, m message) {
 	if m.Blame != nil && *m.Blame >= 0 && *m.Blame < a.Nodes*a.Ranks {
 		r.blamed = m.Blame
 	}
+	r.reportedStop = r.reportedStop || m.Stopped
 }
 
 func (a *attempt) onStatus(r *rank, status syscall.WaitStatus) {
@@ -125,10 +126,8 @@ func (a *attempt) onExit(r *rank, status syscall.WaitStatus) {
 	r.status = status
 	byLauncher := status.Signaled() && (a.terminating || a.killed != nil)
 	if r.code() != 0 && !byLauncher {
-		a.failed = append(a.failed, r)
-		if len(a.failed) == 1 {
-			a.after(settleTime, a.terminate)
-		}
+		a.unfinished = append(a.unfinished, r)
+		a.after(settleTime, a.terminate)
 	}
 	a.retire(r)
 	a.after(lingerTime, func() {
@@ -158,8 +157,16 @@ func (a *attempt) onlySuspendedLeft() bool {
 		slices.ContainsFunc(a.ranks, func(r *rank) bool { return r.suspended })
 }
 
+// failed is not decided at a rank's exit, which may be seen before its last message.
+func (a *attempt) failed() []*rank {
+	return slices.DeleteFunc(slices.Clone(a.unfinished), (*rank).stopped)
+}
+
 // terminate ends the ranks that have outlived a failure.
 func (a *attempt) terminate() {
+	if a.terminating || len(a.failed()) == 0 {
+		return
+	}
 	if a.stopSignal != 0 {
 		return // they were promised the grace period
 	}
@@ -222,10 +229,12 @@ func (a *attempt) kill(cause syscall.Signal, why string) {
 
 func (a *attempt) outcome() error {
 	switch {
-	case len(a.failed) > 0:
-		return firstFailure(a.failed)
+	case len(a.failed()) > 0:
+		return firstFailure(a.failed())
 	case a.killed != nil:
 		return a.killed
+	case len(a.unfinished) > 0:
+		return &Error{Rank: a.unfinished[0].number, Code: StoppedCode, Stopped: true, summary: "the ranks have saved and stopped: start the job again to resume"}
 	}
 	return nil
 }

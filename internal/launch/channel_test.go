@@ -19,8 +19,12 @@ func blameAndExit(args []string) {
 		if arg == "kill" {
 			_ = syscall.Kill(os.Getpid(), syscall.SIGKILL)
 		}
-		peer, _ := strconv.Atoi(arg)
-		Blame(peer)
+		if peer, err := strconv.Atoi(arg); err == nil {
+			Blame(peer)
+		}
+		if arg == "stop" {
+			ReportStop()
+		}
 	}
 	syscall.Exit(0) // under the race detector, os.Exit takes a second
 }
@@ -100,5 +104,31 @@ func TestLaunchersOnOneHostHearOnlyTheirOwnRanks(t *testing.T) {
 	}
 	for range 3 {
 		assert.Regexp(t, `code (1 because of rank 1|2 because of rank 2|3 because of rank 3)$`, (<-results).err)
+	}
+}
+
+func TestRanksThatStop(t *testing.T) {
+	for name, tc := range map[string]struct {
+		script   string
+		attempts int
+		want     *Error // its Rank, Code and Stopped
+	}{
+		"all, one long after the other": {`[ $RANK = 0 ] && sleep 1.5; blame stop; exit 75`, 1, &Error{Rank: 1, Code: 75, Stopped: true}},
+		"with a code of 0":              {`blame stop`, 1, nil},
+		"while another fails":           {`blame stop; [ $RANK = 0 ] && exit 75; exit 3`, 2, &Error{Rank: 1, Code: 3}},
+		"the code alone is a failure":   {`[ $RANK = 0 ] && exec sleep 600; exit 75`, 2, &Error{Rank: 1, Code: 75}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			r := runScript(t, Config{Ranks: 2, MaxRestarts: 1}, `[ $RANK = 1 ] && echo started; `+tc.script)
+			assert.Len(t, lines(r.stdout), tc.attempts)
+			if tc.want == nil {
+				assert.NoError(t, r.err)
+				return
+			}
+			var got *Error
+			require.ErrorAs(t, r.err, &got)
+			assert.Equal(t, tc.want, &Error{Rank: got.Rank, Code: got.Code, Stopped: got.Stopped})
+		})
 	}
 }

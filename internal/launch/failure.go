@@ -18,6 +18,8 @@ type Error struct {
 	Rank int
 	// Code is what the launcher should exit with: the rank's own code, or 128 plus a signal.
 	Code int
+	// Stopped means that no rank has failed, but that the run has stopped before its end.
+	Stopped bool
 
 	summary string
 	excerpt []string

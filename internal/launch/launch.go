@@ -26,8 +26,8 @@ type job struct {
 	interrupts int
 }
 
-// Run starts this node's ranks and returns when all are gone. A failed or killed job gives an
-// [*Error]. While it runs, Run handles the process's termination and job-control signals.
+// Run starts this node's ranks and returns when all are gone. A failed, killed or stopped job gives
+// an [*Error]. While it runs, Run handles the process's termination and job-control signals.
 func Run(ctx context.Context, c Config) error {
 	c, err := c.resolve()
 	if err != nil {
@@ -84,7 +84,7 @@ func (j *job) runWithRestarts() error {
 	for restarts := 0; ; restarts++ {
 		err := j.runAttempt(restarts)
 		var failure *Error
-		if !errors.As(err, &failure) || j.stopSignal != 0 || restarts == j.MaxRestarts {
+		if !errors.As(err, &failure) || failure.Stopped || j.stopSignal != 0 || restarts == j.MaxRestarts {
 			return err
 		}
 		j.console.notef("%s; restart %d of %d", failure.summary, restarts+1, j.MaxRestarts)

@@ -13,8 +13,17 @@ import (
 // A message is one line of JSON on a rank's channel, with one field set. The launcher and the rank
 // may come from different versions of Gallop, so each skips what it does not understand.
 type message struct {
-	Blame *int `json:"blame,omitempty"` // the rank that this one cannot go on without
+	Blame   *int `json:"blame,omitempty"`   // the rank that this one cannot go on without
+	Stopped bool `json:"stopped,omitempty"` // it has saved the run in answer to a stop request
 }
+
+// StoppedCode is the exit code of a run that has stopped before its end, and can be resumed. It is
+// EX_TEMPFAIL of sysexits.h.
+const StoppedCode = 75
+
+// ReportStop tells the launcher that if this rank exits with [StoppedCode], it has not failed. From any
+// other rank that code is a failure, as a program may have its own meaning for it.
+func ReportStop() { send(message{Stopped: true}) }
 
 var blameOnce sync.Once
 

@@ -26,6 +26,7 @@ type rank struct {
 	disconnected bool // its last message has been handled
 	status       syscall.WaitStatus
 	blamed       *int // what it gave to [Blame]
+	reportedStop bool
 }
 
 func (j *job) startRank(local int, env []string) (_ *rank, err error) {
@@ -98,6 +99,8 @@ func (r *rank) relay() {
 }
 
 func (r *rank) String() string { return fmt.Sprintf("rank %d (pid %d)", r.number, r.pid) }
+
+func (r *rank) stopped() bool { return r.reportedStop && r.code() == StoppedCode }
 
 func (r *rank) over() bool { return r.exited && r.drained }
 
