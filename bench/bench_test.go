@@ -23,7 +23,7 @@ func quickOptions(only string) options {
 
 // The peers copy the examples' models, so this also fails when an example changes alone.
 func TestEveryKindOfWorkRunsAndAgrees(t *testing.T) {
-	o := quickOptions("step-small-1,mnist-cnn,gpt-fp32,allreduce-2,operator,loader,flat,scale-checkpoint")
+	o := quickOptions("step-small-1,mnist-cnn,gpt-fp32,allreduce-2,operator,loader,flat,scale-checkpoint,trap,scale-groups")
 	o.plot = filepath.Join(t.TempDir(), "plot.svg")
 	var out bytes.Buffer
 	require.NoError(t, run(t.Context(), o, nil, &out, io.Discard))
@@ -35,7 +35,7 @@ func TestEveryKindOfWorkRunsAndAgrees(t *testing.T) {
 			assert.Positive(t, res.Median, "%s on %s", row.Title, s)
 		}
 	}
-	require.Len(t, r.Growth, 4)
+	require.Len(t, r.Growth, 10)
 	for _, row := range r.Growth {
 		assert.Positive(t, min(row.First, row.Second), row.Title)
 	}

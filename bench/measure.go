@@ -119,7 +119,7 @@ func (l *lab) grow(ctx context.Context, g growth) (rows []growthRow, err error) 
 	runs := make([][]answer, len(jobs))
 	for range rounds {
 		for i, j := range jobs {
-			j.Side = tuned
+			j.Side = cmp.Or(j.Side, tuned)
 			a, err := (&runner{lab: l, job: j, ranks: 1, fresh: true, onCPU: true}).run(ctx, steps)
 			if err != nil {
 				return nil, err
@@ -128,7 +128,7 @@ func (l *lab) grow(ctx context.Context, g growth) (rows []growthRow, err error) 
 		}
 	}
 	for _, f := range g.figures {
-		row := growthRow{Name: g.name, Title: f.title, Unit: f.unit, Limit: g.limit}
+		row := growthRow{Name: g.name, Title: f.title, Unit: f.unit, Limit: cmp.Or(f.limit, g.limit)}
 		if len(jobs) == 1 {
 			row.First, row.Second = runs[0][0][f.key+" early"], runs[0][0][f.key+" late"]
 		} else {

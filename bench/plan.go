@@ -25,7 +25,7 @@ type job struct {
 	Model     string `json:"model"`
 	Precision string `json:"precision"`
 	SyncNorm  bool   `json:"sync_norm"`
-	Side      side   `json:"side"` // filled in when it starts, as is Path
+	Side      side   `json:"side"` // filled in when it starts, unless a growth sets it
 	Path      string `json:"path"` // the data, or a folder to write in
 }
 
@@ -36,6 +36,7 @@ type figure struct {
 	goals map[side]float64
 	// amdGoals replaces goals on AMD's processors.
 	amdGoals map[side]float64
+	limit    float64 // replaces that of a growth
 }
 
 // comparison runs one job on several sides in turn.
@@ -151,7 +152,8 @@ var comparisons = []comparison{
 	},
 }
 
-// growth compares Gallop with itself: on a job and one ten times as large, or early and late in a run.
+// growth compares Gallop with itself: on a job and one ten times as large, on a job that meets a trap
+// and one that goes round it, or early and late in a run.
 type growth struct {
 	name         string
 	small, large job // for a long run, large is empty and the answer has "<key> early" and "<key> late"
@@ -190,6 +192,42 @@ var growths = []growth{
 		figures: []figure{
 			{key: "seconds", title: "16 and 160 MiB checkpoint: save and resume", unit: "ms"},
 			{key: "growth", title: "16 and 160 MiB checkpoint: memory over idle", unit: "MiB"},
+		},
+	},
+	{
+		name: "trap-shapes", steps: 1, limit: 1.1,
+		small: job{Work: "shapes", Width: 128, Batch: 256, Samples: 2000, Side: stock}, large: job{Work: "shapes", Width: 128, Batch: 256, Samples: 2000},
+		figures: []figure{
+			{key: "seconds", title: "2,000 shapes, `pytorch` and tuned kernels: time", unit: "ms"},
+			{key: "peak", title: "2,000 shapes, `pytorch` and tuned kernels: peak memory", unit: "MiB"},
+		},
+	},
+	{
+		name: "trap-scope", small: job{Work: "long-loss", Samples: 600}, large: job{Work: "long-loss", Samples: 6000}, steps: 1, limit: 1.5,
+		figures: []figure{{key: "growth", title: "600 and 6,000 operators on 1 MiB in one loss: memory over idle", unit: "MiB"}},
+	},
+	{
+		name: "trap-heap", steps: 1, limit: 2,
+		small: job{Work: "heap-free", Width: 1024, Batch: 256, Samples: 10_000_000}, large: job{Work: "heap", Width: 1024, Batch: 256, Samples: 10_000_000},
+		figures: []figure{{key: "seconds", title: "2 GiB of batches beside 10M records, with and without `Free`", unit: "ms"}},
+	},
+	{
+		name: "trap-goroutines", small: job{Work: "goroutines", Samples: 300}, large: job{Work: "goroutines", Samples: 3000}, steps: 1, limit: 1.5,
+		figures: []figure{{key: "threads", title: "300 and 3,000 goroutines in scopes", unit: "threads"}},
+	},
+	{
+		name: "scale-shuffle", small: job{Work: "shuffle", Samples: 10_000_000}, large: job{Work: "shuffle", Samples: 100_000_000}, steps: 1, limit: tenfold,
+		figures: []figure{{key: "growth", title: "Shuffling 76 and 763 MiB of indices: memory over idle", unit: "MiB"}},
+	},
+	{
+		name: "scale-groups", small: job{Work: "groups", Samples: 300}, large: job{Work: "groups", Samples: 3000}, steps: 1, limit: tenfold,
+		figures: []figure{{key: "seconds", title: "300 and 3,000 calls of `AddGroup`", unit: "ms"}},
+	},
+	{
+		name: "scale-metrics", small: job{Work: "rewind", Samples: 100_000}, large: job{Work: "rewind", Samples: 1_000_000}, steps: 1, limit: tenfold,
+		figures: []figure{
+			{key: "seconds", title: "Resuming 100,000 and 1M lines of metrics: time", unit: "ms"},
+			{key: "peak", title: "Resuming 100,000 and 1M lines of metrics: peak memory", unit: "MiB", limit: 1.1},
 		},
 	},
 }

@@ -31,6 +31,8 @@ type work func(steps int) (figures, error)
 var works = map[string]func(context.Context, *gallop.Accelerator, job) (work, error){
 	"start": newStart, "operator": newOperator, "allreduce": newAllReduce, "loader": newLoader,
 	"epoch": newEpoch, "step": newStep, "flat": newFlat, "checkpoint": newCheckpoint,
+	"shapes": newShapes, "long-loss": newLongLoss, "heap": newBesideHeap(false), "heap-free": newBesideHeap(true),
+	"goroutines": newGoroutines, "shuffle": newShuffle, "groups": newGroups, "rewind": newRewind,
 }
 
 func main() {
@@ -71,13 +73,16 @@ func serve(ctx context.Context, acc *gallop.Accelerator) error {
 	return nil
 }
 
-// memory returns a size in bytes from the kernel's status of this process.
-func memory(field string) (bytes float64) {
-	status, _ := os.ReadFile("/proc/self/status")
-	_, rest, _ := strings.Cut(string(status), field+":")
-	_, _ = fmt.Sscan(rest, &bytes) // 0 where there is no /proc
-	return bytes * 1024
+// status returns a number from the kernel's status of this process.
+func status(field string) (value float64) {
+	text, _ := os.ReadFile("/proc/self/status")
+	_, rest, _ := strings.Cut(string(text), field+":")
+	_, _ = fmt.Sscan(rest, &value) // 0 where there is no /proc
+	return value
 }
+
+// memory returns a size from there, in bytes.
+func memory(field string) float64 { return status(field) * 1024 }
 
 // timed returns the mean seconds of a step. The ranks start together, and a GPU is waited for.
 func timed(ctx context.Context, acc *gallop.Accelerator, steps int, step func() error) (float64, error) {
