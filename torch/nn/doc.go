@@ -23,6 +23,12 @@
 // would silently not train. Make tensors of your own with [NewParameter] and [NewBuffer], and embed
 // [Mode] to tell training from evaluation. To tie weights, put one tensor in two fields.
 //
+// # Wrappers
+//
+// [Wrap] puts code around the Forward of the modules that fit a pattern, with no change to the model's
+// source. [OnForward] and [Recompute] are built on it. A block of your own takes part by embedding
+// [Hooks]. [Summary] shows a model with its wrappers.
+//
 // # Options
 //
 // Required arguments are positional, and the rest are an [Option] each, with PyTorch's defaults.
