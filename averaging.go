@@ -18,7 +18,7 @@ import (
 type averagingWatch struct {
 	steppedAfter int  // so many synchronised passes
 	byHand       int  // steps in a row whose gradients came another way, and yet were the same on all ranks
-	compared     bool // the ranks' weights, after a step
+	compared     bool // the ranks' weights, before a step
 	rates        drift.Rates
 }
 
@@ -90,18 +90,34 @@ func (o *optimizerRecord) noteRates() {
 	}
 }
 
-// compareAfterStep compares the weights after an optimizer's first step, so that a run which went
+// compareBeforeStep compares the weights before an optimizer's first step, so that a run which went
 // wrong before it began, as by loading weights on one rank, ends now rather than at its first save.
-func (a *Accelerator) compareAfterStep(ctx context.Context, o *optimizerRecord) error {
+// After the step would be too late for a sharded strategy, whose ranks then have one blend of them all.
+func (a *Accelerator) compareBeforeStep(ctx context.Context, o *optimizerRecord) error {
 	w := &o.averaging
 	w.steppedAfter = a.replicas.passes
-	if w.compared || !a.replicas.promised() {
+	if !a.replicas.promised() {
+		return nil
+	}
+	if w.compared {
+		a.noteWritesToShards(o)
 		return nil
 	}
 	w.compared = true
+	o.markWrites() // what is about to be stepped is past being written back
 	// Any other error has failed the group. A step does not report those: the next collective does.
 	if finding, ok := errors.AsType[drift.Finding](a.compareReplicas(ctx, drift.Training)); ok {
-		return fmt.Errorf("after the optimizer's first step, %w", finding)
+		return fmt.Errorf("before the optimizer's first step, %w", finding)
 	}
 	return nil
+}
+
+// noteWritesToShards remembers a later change to the weights, which such a blend would hide as well.
+func (a *Accelerator) noteWritesToShards(o *optimizerRecord) {
+	if !a.can.ShardsGradients() {
+		return
+	}
+	for _, m := range o.models {
+		a.replicas.wrote = a.replicas.wrote || len(listWrites.Call(m.writes).Ints(0)) > 0
+	}
 }

@@ -52,6 +52,9 @@ func TestRetainedGraphsAndOutputGradients(t *testing.T) {
 	for _, config := range []gallop.Config{{}, scaled, {Strategy: &spy{}}} {
 		run(t, config, func(ctx context.Context, acc *gallop.Accelerator) { threePasses(ctx, t, acc) })
 	}
+}
+
+func TestRetainedGraphsAndOutputGradientsOnTwoRanks(t *testing.T) {
 	train := func(r *trial) error {
 		threePasses(r.ctx, r.T, r.Accelerator)
 		return nil

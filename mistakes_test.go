@@ -114,6 +114,18 @@ var mistakesAmongRanks = []program{
 		r.update(opt, model.loss)
 		return nil
 	}},
+	{
+		name: "going back to earlier weights on the main rank", want: refused("the ranks' weights differ"), whenSharded: new(warned("on only some ranks")),
+		train: func(r *trial) error {
+			model, opt := r.line()
+			r.update(opt, model.loss)
+			if r.IsMain() {
+				fill(model.W, 5)
+			}
+			r.update(opt, model.loss)
+			return nil
+		},
+	},
 	{name: "stepping on the main rank alone", want: refused("the ranks made different calls"), train: byHand(func(r *trial, model *line, opt optim.Optimizer) {
 		r.ZeroGrad(opt)
 		r.backward(model.loss(r.mine()))

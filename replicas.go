@@ -17,7 +17,7 @@ import (
 )
 
 // replicas checks that ranks which train one model still hold the same one, whatever may have come
-// between them. They compare their weights after an optimizer's first step, at each save, in
+// between them. They compare their weights before an optimizer's first step, at each save, in
 // Synchronize and at the end. Their data and learning rates, which cost no pass over the weights and
 // no wait for a GPU, they also compare now and then while they train.
 type replicas struct {
@@ -28,6 +28,7 @@ type replicas struct {
 
 	passes int          // synchronised ones
 	feeds  []drift.Feed // that those have trained on, since the last comparison
+	wrote  bool         // to weights that a sharded optimizer went on to step, since then
 }
 
 // promised reports whether a difference is an error. Under another strategy it may be the very idea.
@@ -55,6 +56,12 @@ func (a *Accelerator) watchWrites(m *modelRecord) {
 func (a *Accelerator) noteStep(o *optimizerRecord) {
 	for _, m := range o.models {
 		m.steppedIn = a.updates + 1
+	}
+	o.markWrites()
+}
+
+func (o *optimizerRecord) markWrites() {
+	for _, m := range o.models {
 		if m.writes != nil {
 			markWrites.Call(m.writes)
 		}
@@ -98,7 +105,7 @@ func isDue(count, period int) bool { return count%period == 0 || count&(count-1)
 func (a *Accelerator) checkup(ctx context.Context) error {
 	summary := a.summary(false)
 	hash := fnv.New32a()
-	fmt.Fprint(hash, summary.Feeds, summary.Rates)
+	fmt.Fprint(hash, summary.Feeds, summary.Rates, summary.Wrote)
 	digest := float64(hash.Sum32())
 	values := []float64{digest, -digest, asNumber(a.skips.series != nil)}
 	if err := a.groupFor("comparing the ranks' loaders and learning rates").AllReduceFloats(ctx, values, dist.Max); err != nil {
@@ -117,8 +124,9 @@ func (a *Accelerator) checkup(ctx context.Context) error {
 // summary describes this rank, and starts afresh what it says of the time since the last.
 func (a *Accelerator) summary(withWeights bool) drift.Summary {
 	r := &a.replicas
-	s := drift.Summary{Rank: a.Rank(), Ranks: a.WorldSize(), Updates: max(a.updates, r.passes), Lenient: !r.promised(), Feeds: r.feeds}
+	s := drift.Summary{Rank: a.Rank(), Ranks: a.WorldSize(), Updates: max(a.updates, r.passes), Lenient: !r.promised(), Feeds: r.feeds, Wrote: r.wrote}
 	r.feeds = nil
+	r.wrote = false
 	for _, o := range a.optimizers {
 		s.Rates = append(s.Rates, o.averaging.rates)
 		o.averaging.rates = drift.Rates{}

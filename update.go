@@ -178,6 +178,9 @@ func (a *Accelerator) step(ctx context.Context, o *optimizerRecord, norm *torch.
 	a.stepping = true
 	defer func() { a.stepping = false }()
 	err = attempt.Do(func() (err error) {
+		if err := a.compareBeforeStep(ctx, o); err != nil {
+			return err
+		}
 		byNorm := norm != nil && !a.scaler.Enabled()
 		strategyErr := a.can.Step(ctx, o.opt, func() {
 			if byNorm {
@@ -197,7 +200,7 @@ func (a *Accelerator) step(ctx context.Context, o *optimizerRecord, norm *torch.
 			}
 		}
 		a.noteStep(o)
-		return a.compareAfterStep(ctx, o)
+		return nil
 	})
 	return outcome, err
 }

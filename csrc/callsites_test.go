@@ -140,6 +140,8 @@ func (p *program) follow(s site, c inspector.Cursor, given arguments) {
 		known := false
 		switch {
 		case call == nil:
+		case parent.Sel.Name == "lookUp": // which does not call it
+			return
 		case parent.Sel.Name == "Call" || parent.Sel.Name == "Try":
 			s.args = p.kinds(call.Args, call.Ellipsis.IsValid(), given)
 			known = true
@@ -307,6 +309,9 @@ func (p *program) spread(slice ast.Expr, given arguments) []string {
 	if call, ok := slice.(*ast.CallExpr); ok && p.object(call.Fun) == types.Universe.Lookup("append") {
 		return slices.Concat(p.spread(call.Args[0], given), p.kinds(call.Args[1:], call.Ellipsis.IsValid(), given))
 	}
+	if call, ok := slice.(*ast.CallExpr); ok && types.ExprString(call.Fun) == "slices.Clone" {
+		return p.spread(call.Args[0], given)
+	}
 	if passed, ok := given[p.object(slice)]; ok && passed.variadic {
 		return passed.kinds
 	}
@@ -326,6 +331,7 @@ func kindOf(t types.Type) string {
 	special := map[string]string{
 		"untyped nil": "nil", "[]byte": "bytes", "native.Callback": "callback",
 		"*native.Object": "object", "*torch.Generator": "object", "*native.Tensor": "tensor", "*torch.Tensor": "tensor",
+		"native.DType": "dtype", "native.Device": "device",
 		"torch.DType": "dtype", "torch.Device": "device", "torch.Layout": "layout", "torch.MemoryFormat": "memory_format",
 	}
 	name := types.TypeString(t, (*types.Package).Name)

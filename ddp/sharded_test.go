@@ -255,7 +255,8 @@ func refusals(r *rank) {
 
 	require.NoError(r, s.PrepareOptimizer(ctx, opt))
 	r.trainBoth(0, alone, newAdamW(alone), model, opt)
-	require.ErrorContains(r, s.PrepareOptimizer(ctx, optim.NewSGD(params, 1)), "in another optimizer too")
+	require.NoError(r, s.PrepareOptimizer(ctx, optim.NewSGD(params, 1)))
+	require.ErrorContains(r, s.Step(ctx, opt, opt.Step), "a later optimizer has taken over")
 
 	other := newMLP()
 	_, err := s.ExtractState(ctx, r.prepareWith(other, countsInJSON{newHomemade(nn.Parameters(other))}))

@@ -1,12 +1,12 @@
 package track_test
 
 import (
+	"bufio"
 	"errors"
 	"fmt"
 	"math"
 	"os"
 	"path/filepath"
-	"runtime"
 	"strings"
 	"syscall"
 	"testing"
@@ -16,6 +16,7 @@ import (
 	"github.com/gallop-ml/gallop/checkpoint"
 	"github.com/gallop-ml/gallop/internal/testing/oracle"
 	"github.com/gallop-ml/gallop/internal/testing/ranks"
+	"github.com/gallop-ml/gallop/internal/testing/solo"
 	"github.com/gallop-ml/gallop/track"
 )
 
@@ -157,11 +158,13 @@ func TestAFullDiskLeavesNoHalfOfALine(t *testing.T) {
 // resumeAfter returns a function that resumes a run of so many lines, and logs once.
 func resumeAfter(t testing.TB, lines int) func() {
 	dir := t.TempDir()
-	var text []byte
+	file, err := os.Create(filepath.Join(dir, "metrics.jsonl"))
+	require.NoError(t, err)
+	text := bufio.NewWriter(file)
 	for step := range lines {
-		text = fmt.Appendf(text, `{"step":%d,"time":1767225600.125,"loss":2.3025850929940455,"lr":0.0003}`+"\n", step)
+		_, _ = fmt.Fprintf(text, `{"step":%d,"time":1767225600.125,"loss":2.3025850929940455,"lr":0.0003}`+"\n", step)
 	}
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "metrics.jsonl"), text, 0o644))
+	require.NoError(t, errors.Join(text.Flush(), file.Close()))
 	return func() {
 		folder, err := track.NewFolder(dir)
 		require.NoError(t, err)
@@ -170,12 +173,13 @@ func resumeAfter(t testing.TB, lines int) func() {
 }
 
 func TestResumingALongRunStreamsItsLines(t *testing.T) {
-	resume := resumeAfter(t, 100_000) // 7 MB
-	var before, after runtime.MemStats
-	runtime.ReadMemStats(&before)
+	if !solo.Process(t) {
+		return
+	}
+	resume := resumeAfter(t, 500_000) // 35 MB
+	before := solo.ResidentMiB(t)
 	resume()
-	runtime.ReadMemStats(&after)
-	require.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(2<<20))
+	require.Less(t, solo.PeakMiB(t)-before, 16)
 }
 
 func BenchmarkResumeAMillionLines(b *testing.B) {

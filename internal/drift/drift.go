@@ -19,6 +19,7 @@ type Summary struct {
 	// These cover the updates since the last comparison.
 	Feeds []Feed
 	Rates []Rates // by optimizer
+	Wrote bool    // the program has changed weights that a sharded optimizer then stepped
 }
 
 // Rates stands for the learning rates that an optimizer has stepped with.
@@ -49,6 +50,10 @@ func Compare(main, other Summary, moment Moment) []Finding {
 	findings := compareFeeds(main, other)
 	if !main.Lenient && !other.Lenient {
 		findings = append(findings, compareRates(main, other)...)
+	}
+	if main.Wrote != other.Wrote {
+		findings = append(findings, Finding{"the program has changed sharded weights on only some ranks, and only their shards of the change survive a step",
+			fmt.Sprintf("ranks 0 and %d did not both; unless the change was undone, make it on every rank or call acc.SyncState", other.Rank), false})
 	}
 	findings = append(findings, compareWeights(main, other, moment)...)
 	for i := range findings {

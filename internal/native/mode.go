@@ -2,16 +2,13 @@ package native
 
 import "slices"
 
-// mode is a C++ guard that has not been made yet: a function that returns one, and its arguments.
-type mode struct {
-	guard *Func
-	args  []any
-}
+// mode sets one of a roaming goroutine's modes on the calling thread, as set does.
+type mode func() (guard uintptr)
 
-// set returns the guard, which must be released on this thread, or 0 if none is needed.
-func (m mode) set() uintptr {
-	c := m.guard.Begin()
-	for _, arg := range m.args {
+// set returns a C++ guard, which must be released on this thread, or 0 if none is needed.
+func set(guard *Func, args ...any) uintptr {
+	c := guard.Begin()
+	for _, arg := range args {
 		c.Value(arg)
 	}
 	c.Run()
@@ -32,7 +29,7 @@ func unset(guard uintptr) {
 // only result. The guard is made and destroyed on one thread, also if body panics.
 func Guarded(guard *Func, body func(), args ...any) {
 	Pinned(func() {
-		defer unset(mode{guard, args}.set())
+		defer unset(set(guard, args...))
 		body()
 	})
 }
@@ -45,19 +42,23 @@ func InMode(guard *Func, body func(), args ...any) {
 		defer l.leave()
 	}
 	if l.pinned {
-		defer unset(mode{guard, args}.set())
+		defer unset(set(guard, args...))
 	} else {
-		Guarded(guard, func() {}, args...) // a mode that cannot be set fails here, as on a pinned goroutine
-		l.modes = append(l.modes, mode{guard, slices.Clone(args)})
+		Guarded(guard, func() {}, args...)       // a mode that cannot be set fails here, as on a pinned goroutine
+		l.pushMode(guard, slices.Clone(args)...) // a copy, or a pinned goroutine's would be on the heap too
 		defer func() { l.modes = l.modes[:len(l.modes)-1] }()
 	}
 	body()
 }
 
+func (l *local) pushMode(guard *Func, args ...any) {
+	l.modes = append(l.modes, func() uintptr { return set(guard, args...) })
+}
+
 // setModes gives the thread of a roaming goroutine that has just been pinned the goroutine's modes.
 func (l *local) setModes() {
 	for _, m := range l.modes {
-		l.guards = append(l.guards, m.set())
+		l.guards = append(l.guards, m())
 	}
 }
 

@@ -1,6 +1,7 @@
 package native
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"sync"
@@ -26,10 +27,11 @@ func SetThreads(count int) (previous int) { return setThreadCount.Call(count).In
 
 // startOpenMP comes before any other call.
 func startOpenMP() {
-	for _, f := range []*Func{threadCount, setThreadCount} {
-		if _, err := f.lookUp(); err != nil { // left to itself, Call would wait for firstCall
-			panic(binding.Error(err))
-		}
+	// Left to itself, Call would look these up, and for that wait for firstCall.
+	_, countErr := threadCount.lookUp()
+	_, setErr := setThreadCount.lookUp()
+	if err := cmp.Or(countErr, setErr); err != nil {
+		panic(binding.Error(err))
 	}
 	threads := Threads() // which starts it
 	removeRegistration()

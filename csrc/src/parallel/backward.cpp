@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "autograd/backward.h"
+#include "compat/tensors.h"
 #include "core/binding.h"
 #include "parallel/synchronizer.h"
 
@@ -111,7 +112,7 @@ std::vector<uintptr_t> unaveraged(const std::vector<std::shared_ptr<Synchronizer
     const Tensors& parameters = model->spec().parameters;
     for (size_t i = 0; i < parameters.size(); ++i) {
       if (!model->pending(i)) continue;
-      addresses.push_back(reinterpret_cast<uintptr_t>(parameters[i].unsafeGetTensorImpl()));
+      addresses.push_back(compat::identity_of(parameters[i]));
     }
   }
   return addresses;

@@ -8,6 +8,8 @@
 
 #include <algorithm>
 
+#include "compat/tensors.h"
+
 namespace gallop::parallel {
 namespace {
 
@@ -61,10 +63,10 @@ bool Synchronizer::reached_by(const Graph& graph) const {
 }
 
 void Synchronizer::keep_only(const Tensors& kept) {
-  std::unordered_set<const c10::TensorImpl*> present;
-  for (const at::Tensor& t : kept) present.insert(t.unsafeGetTensorImpl());
+  std::unordered_set<uintptr_t> present;
+  for (const at::Tensor& t : kept) present.insert(compat::identity_of(t));
   for (size_t i = 0; i < slots_.size(); ++i) {
-    slots_[i].removed = !present.contains(spec_.parameters[i].unsafeGetTensorImpl());
+    slots_[i].removed = !present.contains(compat::identity_of(spec_.parameters[i]));
   }
 }
 

@@ -1,6 +1,7 @@
 // Tells which tensors have been written to since a moment, without reading their elements.
 #include <ATen/core/Tensor.h>
 
+#include "compat/tensors.h"
 #include "core/binding.h"
 
 namespace gallop::parallel {
@@ -28,7 +29,7 @@ class Writes {
  private:
   using Weak = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
   // Writing in place raises the version. Moving or converting a parameter changes its storage.
-  using Stamp = std::pair<uint32_t, const void*>;
+  using Stamp = std::pair<int64_t, uintptr_t>;
 
   struct Entry {
     Weak tensor;
@@ -36,10 +37,9 @@ class Writes {
   };
 
   static Stamp stamp(const Weak& weak) {
-    const auto tensor = weak.lock();
-    if (!tensor || !tensor->has_storage() || !tensor->version_counter().enabled()) return {};
-    return {tensor->version_counter().current_version(),
-            tensor->unsafe_storage().unsafeGetStorageImpl()};
+    const at::Tensor tensor(weak.lock());
+    if (!tensor.defined() || !tensor.has_storage() || tensor.is_inference()) return {};
+    return {compat::version_of(tensor), compat::storage_identity_of(tensor)};
   }
 
   std::vector<Entry> entries_;

@@ -14,7 +14,8 @@
 #include <immintrin.h>
 #endif
 
-namespace gallop::tuned::gemm {
+namespace gallop::tuned {
+namespace gemm {
 namespace {
 
 constexpr int64_t kLanes = 16;
@@ -202,4 +203,5 @@ void multiply(const Product&, float*) { std::abort(); }
 
 #endif
 
-}  // namespace gallop::tuned::gemm
+}  // namespace gemm
+}  // namespace gallop::tuned

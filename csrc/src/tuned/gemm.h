@@ -4,7 +4,8 @@
 #include <algorithm>
 #include <cstdint>
 
-namespace gallop::tuned::gemm {
+namespace gallop::tuned {
+namespace gemm {
 
 template <class Float>
 struct View {
@@ -50,4 +51,5 @@ int64_t scratch_size(const Product& p);
 // same however the result is divided among threads, and whatever else is in the batch.
 void multiply(const Product& p, float* scratch);
 
-}  // namespace gallop::tuned::gemm
+}  // namespace gemm
+}  // namespace gallop::tuned

@@ -30,6 +30,9 @@ func Process(t *testing.T, env ...string) bool {
 	child.Env = append(append(os.Environ(), env...), variable+"="+t.Name(), "GORACE=atexit_sleep_ms=0")
 	output, err := child.CombinedOutput()
 	require.NoError(t, err, "%s", output)
+	if strings.Contains(string(output), "--- SKIP: "+t.Name()) {
+		t.Skipf("%s", output)
+	}
 	require.Contains(t, string(output), "--- PASS: "+t.Name())
 	t.Logf("%s", output)
 	return false
