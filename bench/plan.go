@@ -220,8 +220,8 @@ var growths = []growth{
 		figures: []figure{{key: "growth", title: "Shuffling 76 and 763 MiB of indices: memory over idle", unit: "MiB"}},
 	},
 	{
-		name: "scale-groups", small: job{Work: "groups", Samples: 300}, large: job{Work: "groups", Samples: 3000}, steps: 1, limit: tenfold,
-		figures: []figure{{key: "seconds", title: "300 and 3,000 calls of `AddGroup`", unit: "ms"}},
+		name: "scale-groups", small: job{Work: "groups", Samples: 3000}, large: job{Work: "groups", Samples: 30_000}, steps: 1, limit: tenfold,
+		figures: []figure{{key: "seconds", title: "3,000 and 30,000 calls of `AddGroup`", unit: "ms"}},
 	},
 	{
 		name: "scale-metrics", small: job{Work: "rewind", Samples: 100_000}, large: job{Work: "rewind", Samples: 1_000_000}, steps: 1, limit: tenfold,

@@ -1,9 +1,10 @@
 // One backward pass over any number of models.
+#include "autograd/backward.h"
+
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
 
-#include "autograd/backward.h"
 #include "compat/tensors.h"
 #include "core/binding.h"
 #include "parallel/synchronizer.h"

@@ -41,7 +41,8 @@ class Synchronizer::Hook : public torch::autograd::FunctionPostHook {
 Synchronizer::Synchronizer(Spec spec) : spec_(std::move(spec)), slots_(spec_.parameters.size()) {}
 
 bool Synchronizer::pending(size_t index) const {
-  return slots_[index].touched && !slots_[index].removed && spec_.parameters[index].grad().defined();
+  return slots_[index].touched && !slots_[index].removed &&
+         spec_.parameters[index].grad().defined();
 }
 
 bool Synchronizer::pending() const {
