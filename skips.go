@@ -124,9 +124,16 @@ func (a *Accelerator) checkSkips() error {
 	return a.skips.takeSeries()
 }
 
-// takeSeries returns the error of a series of skips, once.
+// takeSeries returns the error of a series of skips, once. What a GPU has yet to tell is the rest of
+// that series, and must not make another.
 func (s *skips) takeSeries() error {
 	err := s.series
-	s.series = nil
+	if err != nil {
+		s.readback.Free()
+		for _, number := range s.numbers {
+			number.Free()
+		}
+		*s = skips{}
+	}
 	return err
 }
