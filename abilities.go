@@ -60,10 +60,12 @@ type abilities struct {
 	ModelChanger
 
 	// These are nil if the strategy lacks them, since the plain thing needs the Accelerator.
-	syncer     StateSyncer
-	extractor  StateExtractor
-	opener     CheckpointOpener
-	replicator Replicator
+	syncer        StateSyncer
+	extractor     StateExtractor
+	opener        CheckpointOpener
+	replicator    Replicator
+	sharder       Sharder
+	weightSharder WeightSharder
 }
 
 func abilitiesOf(s Strategy) abilities {
@@ -81,6 +83,8 @@ func abilitiesOf(s Strategy) abilities {
 		extractor:         ability[StateExtractor](s, nil),
 		opener:            ability[CheckpointOpener](s, nil),
 		replicator:        ability[Replicator](s, nil),
+		sharder:           ability[Sharder](s, nil),
+		weightSharder:     ability[WeightSharder](s, nil),
 	}
 }
 
@@ -90,8 +94,6 @@ func ability[T any](s Strategy, otherwise T) T {
 	}
 	return otherwise
 }
-
-func (can *abilities) gradientsAreSharded() bool { return can.ModelParallel || can.ShardsGradients() }
 
 // plain is what the Accelerator does where a strategy has no way of its own.
 type plain struct{}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/gallop-ml/gallop/amp"
 	"github.com/gallop-ml/gallop/ddp"
+	"github.com/gallop-ml/gallop/fsdp"
 	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/internal/native"
@@ -31,6 +32,8 @@ type Accelerator struct {
 	launched bool // by any launcher
 	failed   bool // Run has an error to return
 	group    *dist.Group
+	axes     *dist.Axes
+	joined   bool // inside Join
 	strategy Strategy
 	can      abilities
 	scaler   *amp.GradScaler
@@ -100,19 +103,19 @@ func (a *Accelerator) start(ctx context.Context, config Config) error {
 	if err := a.checkPrecision(); err != nil {
 		return err
 	}
-	if err := a.chooseStrategy(config.Strategy, job.WorldSize); err != nil {
+	if err := a.chooseStrategy(config); err != nil {
 		return err
 	}
-	if err := a.compareSettings(ctx); err != nil {
+	if err := a.compareSettings(ctx, config.Mesh); err != nil {
 		return err
 	}
-	if err := a.strategy.Start(ctx, a.group); err != nil {
-		return fmt.Errorf("starting the strategy: %w", err)
+	if err := a.startStrategy(ctx, config.Mesh); err != nil {
+		return err
 	}
-	a.closers = append(a.closers, a.strategy.Close, a.metrics.close, a.stop.close, a.checkFinite, a.unhook, a.finish)
+	a.closers = append(a.closers, a.metrics.close, a.stop.close, a.checkFinite, a.unhook, a.finish)
 	a.replicas = replicas{several: a.WorldSize() > 1 && !a.can.ModelParallel, replicator: a.can.replicator}
 
-	if a.can.gradientsAreSharded() && config.Scaler.ReduceOverflow == nil {
+	if a.gradientsAreSharded() && config.Scaler.ReduceOverflow == nil {
 		config.Scaler.ReduceOverflow = func(ctx context.Context, flag *torch.Tensor) error {
 			return a.groupFor("the overflow flag").AllReduce(ctx, flag, dist.Max)
 		}
@@ -135,7 +138,7 @@ func (a *Accelerator) join(ctx context.Context, config Config) (err error) {
 	if a.group, err = dist.Init(ctx, settings); err != nil {
 		return err
 	}
-	a.closers = append(a.closers, a.group.Close, a.awaitGPU)
+	a.closers = append(a.closers, a.group.Close)
 	a.device = a.group.Device()
 	if asked := config.Dist.Device; asked != torch.CPU && asked != a.device {
 		return fmt.Errorf("Config.Dist.Device is %v, but the run's device is %v: set Config.Device instead", asked, a.device)
@@ -161,11 +164,13 @@ func (a *Accelerator) checkPrecision() error {
 	return nil
 }
 
-func (a *Accelerator) chooseStrategy(strategy Strategy, size int) error {
+func (a *Accelerator) chooseStrategy(config Config) error {
 	switch {
-	case strategy != nil:
-		a.strategy = strategy
-	case size > 1:
+	case config.Strategy != nil:
+		a.strategy = config.Strategy
+	case config.Mesh.Shard > 1:
+		a.strategy = fsdp.NewStrategy(fsdp.Config{})
+	case a.WorldSize() > 1:
 		a.strategy = ddp.NewStrategy(ddp.Config{})
 	default:
 		a.strategy = Local()
@@ -182,8 +187,11 @@ func (a *Accelerator) chooseStrategy(strategy Strategy, size int) error {
 
 // compareSettings catches the differences that would not otherwise fail: ranks with two seeds
 // shuffle differently, and so silently miss some samples and repeat others.
-func (a *Accelerator) compareSettings(ctx context.Context) error {
+func (a *Accelerator) compareSettings(ctx context.Context, mesh Mesh) error {
 	settings := comm.Fact{Subject: fmt.Sprintf("seed %d, %v and %T", a.seed, a.precision, a.strategy)}
+	if mesh != (Mesh{}) {
+		settings.Subject += " on " + mesh.String()
+	}
 	err := a.comm().For("starting the run").Agree(ctx, []comm.Fact{settings}, nil)
 	if errors.Is(err, comm.ErrDiffer) {
 		return fmt.Errorf("all ranks need the same Config, but %w", err)

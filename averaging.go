@@ -33,10 +33,7 @@ func (a *Accelerator) hasLocalGradients(o *optimizerRecord) bool {
 
 // checkAveraged is a collective only if the gradients look wrong.
 func (a *Accelerator) checkAveraged(ctx context.Context, o *optimizerRecord) error {
-	if !a.replicas.promised() {
-		return nil
-	}
-	if _, err := a.followOptimizers(ctx); err != nil {
+	if _, err := a.followOptimizers(ctx); err != nil || !a.replicas.promised() {
 		return err
 	}
 	w := &o.averaging
@@ -58,7 +55,7 @@ func (a *Accelerator) checkAveraged(ctx context.Context, o *optimizerRecord) err
 		}
 		return nil
 	}
-	err := a.compare(ctx, "comparing gradients that did not come from acc.Backward", drift.Summary{Weights: gradients}, drift.CompareGradients)
+	err := a.compare(ctx, a.dataFor("comparing gradients that did not come from acc.Backward"), drift.Summary{Weights: gradients}, drift.CompareGradients)
 	if err == nil {
 		w.byHand++
 	}
@@ -99,8 +96,8 @@ func (a *Accelerator) compareBeforeStep(ctx context.Context, o *optimizerRecord)
 	if !a.replicas.promised() {
 		return nil
 	}
+	a.noteWritesToShards(o)
 	if w.compared {
-		a.noteWritesToShards(o)
 		return nil
 	}
 	w.compared = true

@@ -30,7 +30,10 @@ func (a *Accelerator) Backward(ctx context.Context, loss *torch.Tensor) error {
 		if u.noSync || !a.replicas.several {
 			return a.strategy.Backward(ctx, scaled, !u.noSync)
 		}
-		return a.average(ctx, scaled)
+		if err := a.average(ctx, scaled); err != nil {
+			return err
+		}
+		return a.endSplitPass(ctx)
 	})
 }
 

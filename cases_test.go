@@ -2,6 +2,7 @@ package gallop_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -14,6 +15,7 @@ import (
 	"github.com/gallop-ml/gallop"
 	"github.com/gallop-ml/gallop/data"
 	"github.com/gallop-ml/gallop/ddp"
+	"github.com/gallop-ml/gallop/fsdp"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/internal/testing/ranks"
 	"github.com/gallop-ml/gallop/torch"
@@ -31,6 +33,7 @@ type program struct {
 
 	want        ending
 	whenSharded *ending // if that differs
+	whenFSDP    *ending // if that differs from both
 	notSharded  bool    // it is for DDP alone
 }
 
@@ -49,19 +52,22 @@ type trial struct {
 	sharded bool
 }
 
-func runPrograms(t *testing.T, programs []program) {
+// runPrograms runs each under DDP, the sharded strategy and any others that are named.
+func runPrograms(t *testing.T, programs []program, others ...string) {
 	dir := ranks.Dir(t)
 	ranks.Run(t, 2, func(t *testing.T) {
 		for i, p := range programs {
-			t.Run(p.name+"/ddp", func(t *testing.T) { p.run(t, filepath.Join(dir, fmt.Sprint(i)), false) })
-			if !p.notSharded {
-				t.Run(p.name+"/sharded", func(t *testing.T) { p.run(t, filepath.Join(dir, fmt.Sprint(i, "-sharded")), true) })
+			for _, strategy := range append([]string{"ddp", "sharded"}, others...) {
+				if strategy == "ddp" || !p.notSharded {
+					t.Run(p.name+"/"+strategy, func(t *testing.T) { p.run(t, filepath.Join(dir, fmt.Sprint(i, strategy)), strategy) })
+				}
 			}
 		}
 	})
 }
 
-func (p program) run(t *testing.T, dir string, sharded bool) {
+func (p program) run(t *testing.T, dir, strategy string) {
+	sharded := strategy != "ddp"
 	var log bytes.Buffer
 	config, want := p.config, p.want
 	config.Device = new(torch.CPU)
@@ -72,6 +78,10 @@ func (p program) run(t *testing.T, dir string, sharded bool) {
 	}
 	if sharded && p.whenSharded != nil {
 		want = *p.whenSharded
+	}
+	if strategy == "fsdp" {
+		config.Strategy = fsdp.NewStrategy(fsdp.Config{})
+		want = *cmp.Or(p.whenFSDP, &want)
 	}
 	if p.wrap != nil {
 		config.Strategy = p.wrap(config.Strategy)

@@ -146,10 +146,15 @@ func (m *modelRecord) present() (params []torch.NamedTensor) {
 	return params
 }
 
+// followsGroups reports whether a new group would go wrong unless it is prepared.
+func (a *Accelerator) followsGroups() bool {
+	return a.replicas.promised() || a.can.weightSharder != nil
+}
+
 // followOptimizers prepares the groups that optimizers have gained, where ranks would otherwise train
 // them apart. It reports whether that gave any model new weights.
 func (a *Accelerator) followOptimizers(ctx context.Context) (copied bool, err error) {
-	if !a.replicas.promised() {
+	if !a.followsGroups() {
 		return false, nil
 	}
 	for _, o := range a.optimizers {

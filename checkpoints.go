@@ -11,7 +11,6 @@ import (
 	"github.com/gallop-ml/gallop/checkpoint"
 	"github.com/gallop-ml/gallop/internal/launch"
 	"github.com/gallop-ml/gallop/internal/part"
-	"github.com/gallop-ml/gallop/rng"
 	"github.com/gallop-ml/gallop/torch/dist"
 	"github.com/gallop-ml/gallop/torch/optim"
 )
@@ -34,6 +33,7 @@ type Checkpoints struct {
 	options  []checkpoint.Option
 	store    CheckpointStore // opened by the first call
 
+	random          randomState
 	allowsNonFinite bool
 	resumes         bool
 	warned          []any // of these, that they are not saved
@@ -63,7 +63,9 @@ func (c *Checkpoints) open(ctx context.Context) error {
 	}
 	var store CheckpointStore
 	var err error
-	if opener := c.a.can.opener; opener != nil {
+	if opener := c.a.can.opener; opener != nil && c.a.dividesModel() {
+		err = fmt.Errorf("the strategy %T has its own store of checkpoints, which would get only each rank's part of a divided model", c.a.strategy)
+	} else if opener != nil {
 		store, err = opener.OpenCheckpoints(ctx, c.location, c.options...)
 	} else {
 		store, err = checkpoint.Open(ctx, c.a.group, c.location, c.options...)
@@ -88,12 +90,13 @@ func (c *Checkpoints) parts(ctx context.Context) (checkpoint.State, error) {
 	if _, err := a.followOptimizers(ctx); err != nil {
 		return nil, err
 	}
-	parts := checkpoint.State{randomPart: checkpoint.PerRank(rng.Default()), scalerPart: a.scaler}
+	c.random.tensorRanks = a.axes.Tensor.Size()
+	parts := checkpoint.State{randomPart: &c.random, scalerPart: a.scaler}
 	for name, part := range c.state {
 		if strings.HasPrefix(name, reservedPrefix) {
 			return nil, fmt.Errorf("%q cannot name a part of a checkpoint: names that start with %q are Gallop's", name, reservedPrefix)
 		}
-		parts[name] = a.stateOf(ctx, part)
+		parts[name] = a.stateOf(ctx, part, a.can.opener == nil)
 	}
 	c.warnOfUnsaved()
 	return parts, c.open(ctx)
@@ -122,7 +125,8 @@ func (c *Checkpoints) load(ctx context.Context, read func(checkpoint.State) (*ch
 	for name, part := range c.state {
 		_, isOptimizer := part.(optim.Optimizer)
 		_, isStateful := part.(checkpoint.Stateful)
-		if a.can.PrepareBeforeLoad && (isOptimizer || !isStateful && isModel(part)) && !a.isPrepared(part) {
+		needs := a.can.PrepareBeforeLoad && (isOptimizer || !isStateful && isModel(part)) || a.can.weightSharder != nil && isOptimizer
+		if needs && !a.isPrepared(part) {
 			return nil, fmt.Errorf("the strategy %T needs %q to be prepared before a checkpoint is loaded", a.strategy, name)
 		}
 	}
@@ -141,14 +145,11 @@ func (c *Checkpoints) load(ctx context.Context, read func(checkpoint.State) (*ch
 			return nil, part.OtherRanks(info.Location, info.WorldSize, a.WorldSize())
 		}
 	}
-	if a.Rank() >= info.WorldSize && !a.sameRandomness {
-		rng.Seed(rng.Derive(a.seed, a.Rank(), info.Step))
-	}
+	a.resumeStream(&c.random, info.WorldSize, info.Step)
 	if late := a.metrics.resumeAt(info.Step); late && a.updates == 0 && info.Step > 0 {
 		a.logger.Warn("Log was called before Resume, so the earlier run's metrics have been set aside, as in superseded.jsonl: resume first")
 	}
 	a.updates = info.Step
-	a.streamChosen = true
 	a.logger.Info("resumed", "checkpoint", info.Location, "step", info.Step)
 	return info, nil
 }

@@ -36,8 +36,11 @@ type Config struct {
 	SameRandomness bool
 
 	// Strategy is how ranks train together. nil means [Local] for one rank, and for several,
-	// ddp.NewStrategy with its defaults.
+	// ddp.NewStrategy with its defaults, or fsdp.NewStrategy if the mesh has a Shard axis.
 	Strategy Strategy
+	// Mesh divides the ranks among replicas, shards and parts of layers. The ranks that it leaves over go to
+	// Shard if that is 0 and the strategy shards, and otherwise to Replicate.
+	Mesh Mesh
 	// Dist holds the backend and the timeout. Its device is filled in, as is its Logger if that is nil.
 	Dist dist.Config
 	// Ranks, if above 1 or [EachGPU], makes [Run] start that many ranks on this host. It has no effect

@@ -17,7 +17,7 @@ func TestMistakes(t *testing.T) {
 	for _, kind := range [][]program{mistakesInAnUpdate, mistakesAmongRanks, mistakesWithData, mistakesWithSchedules, mistakesWithState} {
 		all = append(all, kind...)
 	}
-	runPrograms(t, all)
+	runPrograms(t, all, "fsdp")
 }
 
 // byHand makes three updates of a model of one weight, each by the program's own calls.
@@ -36,13 +36,14 @@ const stepOfShards = "only this rank's shard of the parameters: call acc.Step"
 var mistakesInAnUpdate = []program{
 	{
 		name: "PyTorch's whole loop", want: ending{"the ranks' weights differ", "opt.Step has used gradients"}, whenSharded: new(refused(stepOfShards)),
+		whenFSDP: new(refused("in place of loss.Backward()")),
 		train: byHand(func(r *trial, model *line, opt optim.Optimizer) {
 			optim.ZeroGrad(opt)
 			model.loss(r.mine()).Backward()
 			opt.Step()
 		}),
 	},
-	{name: "Accelerate's whole loop", whenSharded: new(refused(stepOfShards)), train: func(r *trial) error {
+	{name: "Accelerate's whole loop", whenSharded: new(refused(stepOfShards)), whenFSDP: &ending{}, train: func(r *trial) error {
 		model, opt := r.line()
 		r.backward(model.loss(r.mine()))
 		opt.Step()
@@ -51,6 +52,7 @@ var mistakesInAnUpdate = []program{
 	}},
 	{
 		name: "Accelerate's whole loop in fp16", config: scaled, want: refused("still multiplied by the fp16 scale"), whenSharded: new(refused(stepOfShards)),
+		whenFSDP: new(refused("still multiplied by the fp16 scale")),
 		train: byHand(func(r *trial, model *line, opt optim.Optimizer) {
 			r.backward(model.loss(r.mine()))
 			opt.Step()
@@ -96,8 +98,10 @@ var mistakesInAnUpdate = []program{
 	}},
 }
 
+var readOnOneRank = refused("work on one rank inside acc.WithWholeModel")
+
 var mistakesAmongRanks = []program{
-	{name: "loading weights on the main rank after Prepare", want: refused("first step, the ranks' weights differ"), train: func(r *trial) error {
+	{name: "loading weights on the main rank after Prepare", want: refused("first step, the ranks' weights differ"), whenFSDP: &readOnOneRank, train: func(r *trial) error {
 		model := &growing{Body: newLine(1), Head: newLine(1)}
 		opt := optim.NewSGD(nn.Parameters(model), 1)
 		r.prepare(model, opt)
@@ -108,7 +112,8 @@ var mistakesAmongRanks = []program{
 		r.update(opt, model.loss)
 		return nil
 	}},
-	{name: "initialising after Prepare", want: refused("first step, the ranks' weights differ"), train: func(r *trial) error {
+	// Under FSDP the ranks' draws make up one model.
+	{name: "initialising after Prepare", want: refused("first step, the ranks' weights differ"), whenFSDP: &ending{}, train: func(r *trial) error {
 		model, opt := prepareLine(r.ctx, r.T, r.Accelerator, 8)
 		nn.InitNormal(model.W, 0, 1)
 		r.update(opt, model.loss)
@@ -116,11 +121,23 @@ var mistakesAmongRanks = []program{
 	}},
 	{
 		name: "going back to earlier weights on the main rank", want: refused("the ranks' weights differ"), whenSharded: new(warned("on only some ranks")),
+		whenFSDP: &readOnOneRank,
 		train: func(r *trial) error {
 			model, opt := r.line()
 			r.update(opt, model.loss)
 			if r.IsMain() {
 				fill(model.W, 5)
+			}
+			r.update(opt, model.loss)
+			return nil
+		},
+	},
+	{
+		name: "loading a state dict on the main rank", want: refused("first step, the ranks' weights differ"), whenFSDP: new(warned("on only some ranks")),
+		train: func(r *trial) error {
+			model, opt := r.line()
+			if r.IsMain() {
+				r.check(nn.LoadStateDict(model, map[string]*torch.Tensor{"w": torch.Full([]int{1}, 5.0)}))
 			}
 			r.update(opt, model.loss)
 			return nil

@@ -11,7 +11,7 @@ import (
 	"github.com/gallop-ml/gallop/data"
 	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/float8"
-	"github.com/gallop-ml/gallop/rng"
+	"github.com/gallop-ml/gallop/internal/placement"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
 	"github.com/gallop-ml/gallop/torch/nn"
@@ -80,10 +80,7 @@ func (a *Accelerator) PrepareModel(ctx context.Context, model any) error {
 		m.params = nn.Parameters(model) // a strategy may have replaced them
 		a.watchWrites(m)
 		a.unaudited = 0
-		if !a.streamChosen && !a.sameRandomness && a.Rank() != 0 {
-			rng.Seed(rng.Derive(a.seed, a.Rank(), 0))
-		}
-		a.streamChosen = true
+		a.chooseStream()
 		return nil
 	})
 	if err != nil {
@@ -109,6 +106,9 @@ func (a *Accelerator) PrepareForInference(ctx context.Context, model any) error 
 }
 
 func (a *Accelerator) place(model any) error {
+	if a.can.weightSharder == nil {
+		nn.Materialize(model)
+	}
 	if err := a.can.PlaceModel(model, a.device); err != nil {
 		return err
 	}
@@ -137,10 +137,13 @@ func (a *Accelerator) prepareOptimizer(ctx context.Context, opt optim.Optimizer)
 	}
 	added := o.added()
 	// A run on one rank may add a group of tensors that are in no model, as nothing averages them.
-	if first || a.replicas.promised() {
+	if first || a.followsGroups() {
 		if _, err := a.prepareOwners(ctx, added); err != nil {
 			return err
 		}
+	}
+	if err := a.checkSplitParameters(opt, added); err != nil {
+		return err
 	}
 	if err := a.can.PrepareOptimizer(ctx, opt); err != nil {
 		return err
@@ -152,6 +155,20 @@ func (a *Accelerator) prepareOptimizer(ctx context.Context, opt optim.Optimizer)
 		a.optimizers = append(a.optimizers, o)
 		a.notePrepared(opt)
 		a.warnOfManyOptimizers(o)
+	}
+	return nil
+}
+
+// checkSplitParameters refuses an optimizer whose state could not be put together again for a checkpoint.
+func (a *Accelerator) checkSplitParameters(opt optim.Optimizer, params []torch.NamedTensor) error {
+	at := slices.IndexFunc(params, func(p torch.NamedTensor) bool { return placement.Of(p.Tensor) != nil })
+	standard, ok := opt.(*optim.Standard)
+	switch {
+	case at < 0:
+	case !ok:
+		return fmt.Errorf("its parameter %s is split among ranks, which a %T cannot train: write it as an optim.Rule", params[at].Name, opt)
+	case !standard.Elementwise():
+		a.warnOnce("an optim.Rule gets only this rank's part of a split layer, which is right only if it treats each element on its own")
 	}
 	return nil
 }
@@ -168,8 +185,8 @@ func PrepareLoader[B any](a *Accelerator, source data.Source[B], config data.Con
 	if config.Seed == nil {
 		config.Seed = new(a.seed)
 	}
-	config.Rank = a.Rank()
-	config.WorldSize = a.WorldSize()
+	config.Rank = a.axes.Data.Rank()
+	config.WorldSize = a.axes.Data.Size()
 	config.LocalSize = a.LocalSize()
 	config.Device = a.device
 	if a.can.ModelParallel {

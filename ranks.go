@@ -56,13 +56,14 @@ func (a *Accelerator) Synchronize(ctx context.Context) error {
 
 // AllReduce replaces t by its average over the ranks. For another reduction, use [Accelerator.Group].
 func (a *Accelerator) AllReduce(ctx context.Context, t *torch.Tensor) error {
-	return a.group.AllReduce(ctx, t, dist.Average)
+	return a.axes.Data.AllReduce(ctx, t, dist.Average)
 }
 
-// Sum returns the total of each value over the ranks.
+// Sum returns the total of each value over the ranks. Here, as in AllReduce, Mean, AllGather and [Share], the
+// ranks of a tensor group count as one, since they have the same data.
 func (a *Accelerator) Sum(ctx context.Context, values ...float64) ([]float64, error) {
 	values = slices.Clone(values)
-	if err := a.group.AllReduceFloats(ctx, values, dist.Sum); err != nil {
+	if err := a.axes.Data.AllReduceFloats(ctx, values, dist.Sum); err != nil {
 		return nil, err
 	}
 	return values, nil
@@ -107,7 +108,7 @@ func (a *Accelerator) allGather(ctx context.Context, rows *torch.Tensor) (*torch
 		}
 		mine = kind{rows.DType(), rows.Size(0), rows.Shape()[1:], rows.Device() == torch.CPU}
 	}
-	kinds, err := dist.AllGatherValues(ctx, a.group, mine)
+	kinds, err := dist.AllGatherValues(ctx, a.axes.Data, mine)
 	first := slices.IndexFunc(kinds, func(k kind) bool { return k.DType != 0 })
 	if first < 0 {
 		return nil, err
@@ -128,7 +129,7 @@ func (a *Accelerator) allGather(ctx context.Context, rows *torch.Tensor) (*torch
 	if rows != nil {
 		padded.Narrow(0, 0, mine.Count).CopyInPlace(rows)
 	}
-	parts, err := a.group.AllGather(ctx, padded)
+	parts, err := a.axes.Data.AllGather(ctx, padded)
 	if err != nil {
 		return nil, err
 	}
@@ -164,7 +165,8 @@ func (a *Accelerator) MainFirst(ctx context.Context, f func() error) error {
 // Share returns this rank's chunk of items. The chunks follow one another in rank order, cover
 // each item once, and differ in length by at most one.
 func Share[S ~[]E, E any](a *Accelerator, items S) S {
-	size, extra := len(items)/a.WorldSize(), len(items)%a.WorldSize()
+	ranks := a.axes.Data
+	size, extra := len(items)/ranks.Size(), len(items)%ranks.Size()
 	start := func(rank int) int { return rank*size + min(rank, extra) }
-	return slices.Clip(items[start(a.Rank()):start(a.Rank()+1)])
+	return slices.Clip(items[start(ranks.Rank()):start(ranks.Rank()+1)])
 }

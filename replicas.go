@@ -10,8 +10,10 @@ import (
 
 	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/comm"
+	"github.com/gallop-ml/gallop/internal/deferred"
 	"github.com/gallop-ml/gallop/internal/drift"
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/placement"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
 )
@@ -118,13 +120,13 @@ func (a *Accelerator) checkup(ctx context.Context) error {
 	if values[0] == -values[1] {
 		return nil
 	}
-	return a.compare(ctx, "comparing the ranks' loaders and learning rates", summary, comparisonAt(drift.Training))
+	return a.compare(ctx, a.groupFor("comparing the ranks' loaders and learning rates"), summary, comparisonAt(drift.Training))
 }
 
 // summary describes this rank, and starts afresh what it says of the time since the last.
 func (a *Accelerator) summary(withWeights bool) drift.Summary {
 	r := &a.replicas
-	s := drift.Summary{Rank: a.Rank(), Ranks: a.WorldSize(), Updates: max(a.updates, r.passes), Lenient: !r.promised(), Feeds: r.feeds, Wrote: r.wrote}
+	s := drift.Summary{Rank: a.Rank(), Ranks: a.axes.Data.Size(), Updates: max(a.updates, r.passes), Lenient: !r.promised(), Feeds: r.feeds, Wrote: r.wrote}
 	r.feeds = nil
 	r.wrote = false
 	for _, o := range a.optimizers {
@@ -151,9 +153,17 @@ func (m *modelRecord) sketch(sketcher *drift.Sketcher) (weights []drift.Weight) 
 	for _, p := range m.present() {
 		// What cannot be read, as a strategy's empty shell of a parameter, is not compared.
 		_ = torch.Try(func() {
-			w := sketcher.Sketch(p.Tensor)
+			share := placement.ShareOf(p.Tensor)
+			if share.Local == nil || deferred.Is(share.Local) {
+				return
+			}
+			w := sketcher.Sketch(share.Local)
 			w.Model = m.name
 			w.Name = p.Name
+			w.Frozen = !p.Tensor.RequiresGrad()
+			if share.Placement != nil { // so that only ranks with the same part compare it
+				w.Name += share.Placement.String()
+			}
 			w.Written = !unwritten[identity(p.Tensor)]
 			weights = append(weights, w)
 		})
@@ -167,15 +177,15 @@ func comparisonAt(moment drift.Moment) comparison {
 	return func(main, other drift.Summary) []drift.Finding { return drift.Compare(main, other, moment) }
 }
 
-// compare returns the same drift.Finding on every rank if any differs from rank 0 where it must not.
-func (a *Accelerator) compare(ctx context.Context, purpose string, mine drift.Summary, differences comparison) error {
-	group := a.comm().For(purpose)
+// compare returns the same drift.Finding on every rank if any differs from the first where it must not.
+func (a *Accelerator) compare(ctx context.Context, among *dist.Group, mine drift.Summary, differences comparison) error {
+	group := (*comm.Group)(among)
 	main, err := comm.BroadcastValue(ctx, group, mine, 0)
 	if err != nil {
 		return err
 	}
 	var findings []drift.Finding
-	if !a.IsMain() {
+	if group.Rank() != 0 {
 		findings = differences(main, mine)
 	}
 	all, err := comm.AllGatherValues(ctx, group, findings)
@@ -208,8 +218,23 @@ func (a *Accelerator) compareReplicas(ctx context.Context, moment drift.Moment) 
 		return err
 	}
 	return attempt.Do(func() error {
-		return a.compare(ctx, "comparing the ranks' weights", a.summary(true), comparisonAt(moment))
+		const purpose = "comparing the ranks' weights"
+		mine := a.summary(true)
+		if err := a.compare(ctx, a.groupFor(purpose), mine, comparisonAt(moment)); err != nil || !a.dividesModel() {
+			return err
+		}
+		// Rank 0 has only a part of the model, so each other part is compared with its first copy.
+		err := a.compare(ctx, (*dist.Group)((*comm.Group)(a.copies()).For(purpose)), mine, comparisonAt(moment))
+		return a.comm().For(purpose).Agree(ctx, nil, err)
 	})
+}
+
+// copies returns the ranks that have the same parts of the model as this one. They are evenly spaced.
+func (a *Accelerator) copies() *dist.Group {
+	if a.can.weightSharder != nil {
+		return a.axes.Replicate
+	}
+	return a.axes.Data
 }
 
 // checkBeforeSaving keeps a run whose ranks differ from displacing a sound checkpoint.
@@ -242,6 +267,10 @@ func (a *Accelerator) finish() error {
 			var findings []drift.Finding
 			for _, rank := range slices.Sorted(maps.Keys(others)) {
 				findings = append(findings, drift.Compare(mine, others[rank], drift.Ending)...)
+				firstCopy := rank % (a.WorldSize() / a.copies().Size())
+				if first, heard := others[firstCopy]; heard && firstCopy != rank {
+					findings = append(findings, drift.Compare(first, others[rank], drift.Ending)...)
+				}
 			}
 			if unheard := a.WorldSize() - 1 - len(others); unheard > 0 {
 				a.logger.Info("some ranks had not finished, so their weights were not compared with rank 0's", "count", unheard)

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/gallop-ml/gallop"
@@ -82,6 +83,40 @@ func TestWhatARunChangedAfterItBeganOutlastsEveryResume(t *testing.T) {
 				require.Equal(t, change == "freeze", atFour["backbone.weight"].Equal(want["backbone.weight"]))
 				require.NotContains(t, log.String(), "WARN")
 			}
+		}
+	})
+}
+
+// A part of more than 16 MiB is read straight into the program's tensors.
+func TestALargeModelResumesExactlyAndQuietly(t *testing.T) {
+	root := ranks.Dir(t)
+	ranks.Run(t, 2, func(t *testing.T) {
+		for _, sharded := range []bool{false, true} {
+			var log strings.Builder
+			train := func(name string, updates int) (weights map[string]*torch.Tensor) {
+				config := loggingTo(&log)
+				if sharded {
+					config.Strategy = ddp.NewShardedStrategy(ddp.Config{})
+				}
+				run(t, config, func(ctx context.Context, acc *gallop.Accelerator) {
+					model := nn.NewLinear(2100, 2100)
+					opt := optim.NewAdamW(nn.Parameters(model), 0.1)
+					require.NoError(t, acc.Prepare(ctx, model, opt))
+					ckpt := acc.Checkpoints(filepath.Join(root, fmt.Sprint(sharded, name)), checkpoint.State{"model": model, "opt": opt})
+					must(ckpt.Resume(ctx))(t)
+					for acc.Updates() < updates {
+						step(ctx, t, acc, opt, []*torch.Tensor{torch.Randn([]int{2, 2100})}, func(x *torch.Tensor) *torch.Tensor {
+							return model.Forward(x).Square().Mean()
+						})
+					}
+					require.NoError(t, ckpt.Save(ctx))
+					weights = nn.StateDict(model)
+				})
+				return weights
+			}
+			train("broken", 2)
+			oracle.EqualDicts(t, train("unbroken", 4), train("broken", 4))
+			assert.NotContains(t, log.String(), "WARN")
 		}
 	})
 }

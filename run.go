@@ -88,6 +88,7 @@ func runRank(ctx context.Context, config Config, train func(context.Context, *Ac
 	}
 	err = errors.New("it panicked") // unless train returns
 	defer func() {
+		err = a.explainPass(err)
 		if err != nil && !errors.Is(err, ErrStopped) {
 			a.fail(err)
 		}
@@ -114,4 +115,5 @@ func (a *Accelerator) fail(err error) {
 	}
 	a.failed = true
 	a.group.Abort(err)
+	a.axes.Abort(err)
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/gallop-ml/gallop/internal/clipguard"
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/placement"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 	"github.com/gallop-ml/gallop/torch/optim"
@@ -48,6 +49,9 @@ func (a *Accelerator) watchOptimizer(o *optimizerRecord) {
 		}
 		w.hooks = append(w.hooks, opt.RegisterStepPreHook(ifByHand(a.checkStepByHand)), opt.RegisterStepPostHook(ifByHand(a.noteStep)))
 	}
+	if a.splitsLayers() {
+		w.hooks = append(w.hooks, clipguard.Add(optim.Parameters(o.opt), refuseNormOfParts))
+	}
 	if a.scaler.Enabled() {
 		w.hooks = append(w.hooks, clipguard.Add(optim.Parameters(o.opt), a.checkClippingByHand))
 	}
@@ -84,6 +88,12 @@ func (a *Accelerator) checkStepByHand(o *optimizerRecord) {
 	if a.replicas.promised() && a.hasLocalGradients(o) {
 		a.warnOnce("opt.Step has used gradients that acc.Backward has not averaged, so each rank may be training its own model: " +
 			"call acc.Backward(ctx, loss) in place of loss.Backward()")
+	}
+}
+
+func refuseNormOfParts(call string, param torch.NamedTensor) {
+	if call == "ClipGradNorm" && placement.Of(param.Tensor) != nil {
+		native.Fail("optim.ClipGradNorm: %q is only this rank's part, so the norm would be too small: call acc.ClipGradNorm(ctx, opt, limit)", param.Name)
 	}
 }
 
@@ -160,7 +170,8 @@ func (a *Accelerator) audit() {
 
 func (a *Accelerator) auditModel(m *modelRecord, trained map[uintptr]bool) {
 	for _, p := range nn.Parameters(m.model) {
-		if !trained[identity(p.Tensor)] && p.Tensor.RequiresGrad() && p.Tensor.Grad() != nil {
+		local := placement.ShareOf(p.Tensor).Local
+		if !trained[identity(p.Tensor)] && p.Tensor.RequiresGrad() && local != nil && local.Grad() != nil {
 			a.warnOnce("a parameter gets gradients but is in no prepared optimizer: add it with AddGroup, or freeze it", "parameter", p.Name, "model", m.name)
 			break
 		}

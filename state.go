@@ -5,10 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/gallop-ml/gallop/checkpoint"
+	"github.com/gallop-ml/gallop/ddp"
 	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/part"
+	"github.com/gallop-ml/gallop/internal/placement"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/optim"
 )
@@ -30,7 +33,7 @@ func (a *Accelerator) SyncState(ctx context.Context, parts ...any) error {
 			return fmt.Errorf("SyncState: under the strategy %T each rank has its own part of the model", a.strategy)
 		}
 		for _, part := range parts {
-			if err := attempt.InScope(func() error { return a.copyFromMain(ctx, a.stateOf(ctx, part)) }); err != nil {
+			if err := attempt.InScope(func() error { return a.copyFromMain(ctx, a.stateOf(ctx, part, false)) }); err != nil {
 				return fmt.Errorf("syncing the state of a %T: %w", part, err)
 			}
 		}
@@ -50,6 +53,9 @@ func (a *Accelerator) SyncState(ctx context.Context, parts ...any) error {
 func (a *Accelerator) copyFromMain(ctx context.Context, part checkpoint.Stateful) error {
 	group := a.comm().For("copying rank 0's state")
 	state, err := part.State()
+	if a.dividesModel() && isDivided(part, state) {
+		err = errors.New("each rank has its own part of it: load weights on every rank, or on rank 0 inside acc.WithWholeModel")
+	}
 	if err := group.Agree(ctx, nil, err); err != nil {
 		return err
 	}
@@ -59,17 +65,28 @@ func (a *Accelerator) copyFromMain(ctx context.Context, part checkpoint.Stateful
 	return group.Agree(ctx, nil, part.LoadState(state))
 }
 
-// stateOf returns a part as the strategy would have it saved and loaded during one call.
-func (a *Accelerator) stateOf(ctx context.Context, subject any) checkpoint.Stateful {
+func isDivided(p checkpoint.Stateful, state torch.State) bool {
+	opt, isOptimizer := part.SubjectOf(p).(optim.Optimizer)
+	return anyDivided(state.Tensors) || isOptimizer && slices.ContainsFunc(optim.Parameters(opt), func(p torch.NamedTensor) bool { return placement.Of(p.Tensor) != nil })
+}
+
+// stateOf returns a part as the strategy would have it saved and loaded during one call. With inShards, the
+// caller can tell where an optimizer's shards lie, and needs none gathered.
+func (a *Accelerator) stateOf(ctx context.Context, subject any, inShards bool) checkpoint.Stateful {
 	m := &part.Managed{Wrapper: part.Wrapper{Subject: subject}, Stage: a.can.ModelParallel}
 	switch s := subject.(type) {
 	case optim.Optimizer:
 		m.Save, m.Load = s.State, s.LoadState
+		m.Plain = true
 		if !a.isPrepared(s) {
 			break
 		}
 		m.Regrouped = func() error { return a.Prepare(ctx, s) }
-		if extractor := a.can.extractor; extractor != nil {
+		_, standard := s.(*optim.Standard)
+		_, placesShards := a.can.extractor.(*ddp.ShardedStrategy)
+		m.Plain = a.can.extractor == nil || inShards && standard && placesShards
+		if !m.Plain {
+			extractor := a.can.extractor
 			m.Save = func() (torch.State, error) { return extractor.ExtractState(ctx, s) }
 			m.Load = func(state torch.State) error { return extractor.ReplaceState(ctx, s, state) }
 		}
@@ -85,7 +102,9 @@ func (a *Accelerator) stateOf(ctx context.Context, subject any) checkpoint.State
 	default:
 		model := checkpoint.Model(subject)
 		m.Save, m.Load = model.State, model.LoadState
+		m.Plain = true
 		if isModel(subject) {
+			m.Around = func(change func()) error { return a.ChangeModel(ctx, subject, change) }
 			m.Load = func(state torch.State) (err error) {
 				changeErr := a.ChangeModel(ctx, subject, func() { err = model.LoadState(state) })
 				return cmp.Or(changeErr, err)

@@ -9,15 +9,15 @@ import (
 	"github.com/gallop-ml/gallop/torch/optim"
 )
 
-// Strategy is how ranks train together. [Local] is one, package ddp has two more, and a program may
-// bring its own. A strategy takes over more of a run by also implementing any of the other
+// Strategy is how ranks train together. [Local] is one, packages ddp and fsdp have more, and a program
+// may bring its own. A strategy takes over more of a run by also implementing any of the other
 // interfaces here; where it does not, the Accelerator does the plain thing.
 //
 // A strategy that wraps another keeps the abilities that it does not implement itself: see
 // [StrategyAs].
 type Strategy interface {
-	// Start is called once. The group gives the ranks, the sizes and the collectives, and is closed
-	// after the strategy.
+	// Start is called once. The group has the ranks that get different data, which are all of them unless
+	// the mesh has a Tensor axis. It is closed after the strategy.
 	Start(ctx context.Context, group *dist.Group) error
 	// PrepareModel readies a model, which is on its device, in place. It gets a model again only if
 	// that has gained or lost parameters.
@@ -91,7 +91,19 @@ type GradientSharder interface {
 	ShardsGradients() bool
 }
 
-// Replicator is a [Strategy] that keeps the same weights on every rank. Under it, ranks that differ
+// Sharder is a [Strategy] that divides its state along the Shard axis of the run's [Mesh]. UseAxes is called
+// before Start.
+type Sharder interface {
+	UseAxes(axes *dist.Axes) error
+}
+
+// WeightSharder is a [Strategy] whose forward passes need every rank. Its methods are the Accelerator's.
+type WeightSharder interface {
+	Join(ctx context.Context, f func() error) error
+	WithWholeModel(ctx context.Context, model any, f func() error) error
+}
+
+// Replicator is a [Strategy] whose replicas keep the same weights. Under it, ranks that differ
 // are an error, where under any other they get a warning. A wrapper that keeps a synchronised pass from
 // a Replicator, as local SGD does, takes that promise back for the rest of the run.
 type Replicator interface {

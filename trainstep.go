@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/gallop-ml/gallop/amp"
 	"github.com/gallop-ml/gallop/internal/attempt"
@@ -92,7 +93,7 @@ func TrainStep[B any](ctx context.Context, a *Accelerator, opt optim.Optimizer, 
 		}
 		started = true
 		a.ZeroGrad(opt)
-		if result.Loss, err = accumulate(ctx, a, window, loss, weights, total); err != nil {
+		if result.Loss, err = accumulateTogether(ctx, a, window, loss, weights, total); err != nil {
 			return err
 		}
 		if a.scaler.Enabled() {
@@ -152,12 +153,40 @@ func weigh[B any](ctx context.Context, a *Accelerator, window []B, counter any) 
 		}
 		sum[0] += weight
 	}
-	err = a.groupFor("the weight of a window").AllReduceFloats(ctx, sum, dist.Average)
+	err = a.dataFor("the weight of a window").AllReduceFloats(ctx, sum, dist.Average)
 	return weights, sum[0], err
 }
 
-func accumulate[B any](ctx context.Context, a *Accelerator, window []B, loss func(B) *torch.Tensor,
+// accumulateTogether keeps ranks in step whose every pass needs the others, whatever their windows' lengths.
+func accumulateTogether[B any](ctx context.Context, a *Accelerator, window []B, loss func(B) *torch.Tensor,
 	weights []float64, total float64,
+) (sum *torch.Tensor, err error) {
+	mine := float64(len(window))
+	if weights != nil {
+		mine = float64(len(slices.DeleteFunc(slices.Clone(weights), func(w float64) bool { return w == 0 })))
+	}
+	passes := []float64{mine, -mine}
+	if a.can.weightSharder != nil {
+		if err := a.dataFor("the length of a window").AllReduceFloats(ctx, passes, dist.Max); err != nil {
+			return nil, err
+		}
+	}
+	most, fewest := passes[0], -passes[1]
+	run := func() error {
+		sum, err = accumulate(ctx, a, window, loss, weights, total, mine < most)
+		return err
+	}
+	if most == fewest && most > 0 {
+		err = a.guarded(ctx, run)
+	} else {
+		err = a.guarded(ctx, func() error { return a.Join(ctx, run) })
+	}
+	return sum, err
+}
+
+// accumulate averages in the window's last pass or, if the window is short, in one more that has no loss.
+func accumulate[B any](ctx context.Context, a *Accelerator, window []B, loss func(B) *torch.Tensor,
+	weights []float64, total float64, short bool,
 ) (sum *torch.Tensor, err error) {
 	last := len(window) - 1
 	for weights != nil && last >= 0 && weights[last] == 0 {
@@ -189,7 +218,7 @@ func accumulate[B any](ctx context.Context, a *Accelerator, window []B, loss fun
 		if weighted == nil {
 			return nil, errors.New("the loss function returned nil")
 		}
-		if i == last {
+		if i == last && !short {
 			err = a.Backward(ctx, weighted)
 		} else {
 			err = a.NoSync(func() error { return a.Backward(ctx, weighted) })
@@ -202,7 +231,10 @@ func accumulate[B any](ctx context.Context, a *Accelerator, window []B, loss fun
 			return nil, err
 		}
 	}
-	return sum, nil
+	if short {
+		err = a.Backward(ctx, nil)
+	}
+	return sum, err
 }
 
 // addLoss replaces sum, which may be nil.

@@ -121,9 +121,12 @@ func (a *Accelerator) clipGradNorm(ctx context.Context, opt optim.Optimizer, lim
 	err = attempt.Do(func() (err error) {
 		norm = torch.Tidy(func() *torch.Tensor {
 			params := optim.Parameters(opt)
-			norm := optim.GradNorm(params, 2)
-			if a.can.gradientsAreSharded() {
-				square := norm.To(a.device, torch.Float32).Square()
+			norm := optim.GradNorm(a.counted(params), 2)
+			if a.gradientsAreSharded() {
+				if norm.Device() != a.device { // this rank counts no gradient on its GPU, and a copy would wait for that
+					norm = torch.Full(nil, norm.Item(), torch.Float32, a.device)
+				}
+				square := norm.To(torch.Float32).Square()
 				if err = a.groupFor("the gradient norm").AllReduce(ctx, square, dist.Sum); err != nil {
 					return nil
 				}

@@ -13,8 +13,8 @@ import (
 )
 
 // apply makes the program's parts what a checkpoint has.
-func (l loader) apply(ctx context.Context, m manifest, names []string, state State, loaded map[string]torch.State) error {
-	g := l.group
+func (l *loader) apply(ctx context.Context, f *found, loaded map[string]torch.State) error {
+	g, m, names, state := l.group, *f.Manifest, l.names, l.state
 	if err := agree(ctx, g, checkStages(m, names, state, g.Size())); err != nil {
 		return err
 	}
@@ -24,14 +24,22 @@ func (l loader) apply(ctx context.Context, m manifest, names []string, state Sta
 		err = addGroups(ctx, g, m, names, state)
 	}
 	if err == nil {
-		err = loadParts(ctx, g, m.Info, names, state, loaded)
+		err = l.loadParts(ctx, f, loaded)
 	}
 	if err != nil {
 		undo()
 		return err
 	}
+	for _, name := range names {
+		if f.InPlace[name] == nil {
+			continue
+		}
+		if err := l.fill(ctx, f, name); err != nil {
+			return err
+		}
+	}
 	if m.Health == nil && g.Rank() == 0 {
-		warnOfFrozen(names, state, loaded, l.config.Logger)
+		warnOfFrozen(names, state, l.config.Logger)
 	}
 	l.origins.inherit(m, names, state, g.Rank(), l.config.Logger)
 	for _, h := range given {
@@ -50,15 +58,23 @@ func checkStages(m manifest, names []string, state State, size int) error {
 	return nil
 }
 
-// loadParts loads every part or none. The ranks go part by part together, as a part may communicate.
-func loadParts(ctx context.Context, g *dist.Group, info Info, names []string, state State, loaded map[string]torch.State) error {
+// loadParts loads or rehearses every part, or none. The ranks go part by part together, as a part may communicate.
+func (l *loader) loadParts(ctx context.Context, f *found, loaded map[string]torch.State) error {
+	g, info, names := l.group, f.Manifest.Info, l.names
 	var restores []func() error
 	for _, name := range names {
-		p := stateful(state[name])
-		restore, err := snapshot(name, p)
-		if err = agree(ctx, g, err); err == nil {
+		var restore func() error
+		var err error
+		if x := f.InPlace[name]; x != nil {
+			err = agree(ctx, g, attempt.Do(func() (err error) {
+				restore, err = rehearse(l.state[name], x, loaded[name].Values, l.divided[name])
+				return err
+			}))
+		} else {
+			restore, err = loadCopy(ctx, g, name, stateful(l.state[name]), loaded[name], info.Parts[name].PerRank)
+		}
+		if restore != nil {
 			restores = append(restores, restore)
-			err = agree(ctx, g, loadPart(p, loaded[name], info.Parts[name].PerRank, g.Rank()))
 		}
 		if err != nil {
 			err = fmt.Errorf("loading %q from %s: %w", name, info.Location, err)
@@ -74,6 +90,15 @@ func loadParts(ctx context.Context, g *dist.Group, info Info, names []string, st
 		}
 	}
 	return nil
+}
+
+// loadCopy returns how to undo the load, if it has begun it.
+func loadCopy(ctx context.Context, g *dist.Group, name string, p Stateful, state torch.State, savedPerRank bool) (func() error, error) {
+	restore, err := snapshot(name, p)
+	if err := agree(ctx, g, err); err != nil {
+		return nil, err
+	}
+	return restore, agree(ctx, g, loadPart(p, state, savedPerRank, g.Rank()))
 }
 
 func loadPart(p Stateful, state torch.State, savedPerRank bool, rank int) (err error) {

@@ -99,13 +99,18 @@ func checkpointsAt(ctx context.Context, folder storage.Folder) ([]string, error)
 	return dirs, err
 }
 
-func mark(ctx context.Context, folder storage.Folder, s slot) error {
-	return storage.WriteFile(ctx, folder, s.dir()+markerSuffix, nil)
+// mark writes a token, which may be empty, by which another rank can tell that it sees the same folder.
+func mark(ctx context.Context, folder storage.Folder, s slot, token string) error {
+	return storage.WriteFile(ctx, folder, s.dir()+markerSuffix, []byte(token))
 }
 
 // erase removes a marked slot, in an order that a crash cannot turn into a damaged checkpoint.
-func erase(ctx context.Context, folder storage.Folder, s slot) error {
-	for _, name := range []string{path.Join(s.dir(), manifestFile), s.dir(), s.dir() + markerSuffix} {
+func erase(ctx context.Context, folder storage.Folder, s slot, keepMarker bool) error {
+	names := []string{path.Join(s.dir(), manifestFile), s.dir()}
+	if !keepMarker {
+		names = append(names, s.dir()+markerSuffix)
+	}
+	for _, name := range names {
 		if err := folder.Remove(ctx, name); err != nil {
 			return err
 		}
@@ -116,7 +121,7 @@ func erase(ctx context.Context, folder storage.Folder, s slot) error {
 // clear removes what killed jobs left behind.
 func (c catalog) clear(ctx context.Context, folder storage.Folder) (err error) {
 	for _, s := range c.abandoned {
-		err = errors.Join(err, erase(ctx, folder, s))
+		err = errors.Join(err, erase(ctx, folder, s, false))
 	}
 	for _, s := range c.unmark {
 		err = errors.Join(err, folder.Remove(ctx, s.dir()+markerSuffix))

@@ -7,7 +7,6 @@ import (
 	"maps"
 	"reflect"
 	"slices"
-	"strings"
 
 	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/native"
@@ -173,11 +172,16 @@ func (o origins) setTrainable(m manifest, names []string, state State, rank int)
 
 // warnOfFrozen serves a checkpoint that is too old to say what was unfrozen. An optimizer's state
 // gives that away.
-func warnOfFrozen(names []string, state State, loaded map[string]torch.State, logger *slog.Logger) {
+func warnOfFrozen(names []string, state State, logger *slog.Logger) {
 	for _, name := range names {
+		opt, ok := subjectOf(state[name]).(optim.Optimizer)
+		if !ok {
+			continue
+		}
+		loaded, _ := opt.State() // it has just been loaded
 		trained := map[string]bool{}
-		for key := range loaded[name].Tensors {
-			trained[key[:max(0, strings.LastIndexByte(key, '.'))]] = true
+		for key := range loaded.Tensors {
+			trained[ownerOf(key)] = true
 		}
 		params := slices.Concat(part.GivenParameters(subjectOf(state[name]))...)
 		if at := slices.IndexFunc(params, func(p torch.NamedTensor) bool { return trained[p.Name] && !p.Tensor.RequiresGrad() }); at >= 0 {

@@ -1,15 +1,43 @@
 package checkpoint
 
 import (
+	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"maps"
 	"slices"
 	"time"
+
+	"github.com/gallop-ml/gallop/internal/attempt"
+	"github.com/gallop-ml/gallop/torch/dist"
 )
 
-// commit writes a checkpoint into a slot of its own, and then prunes. It runs on rank 0.
-func (s *Store) commit(ctx context.Context, m manifest, parts map[string]saved) error {
+// commitTogether is commit for a checkpoint of which every rank of g writes a part.
+func (s *Store) commitTogether(ctx context.Context, g *dist.Group, m manifest, parts map[string]saved) error {
+	var err error
+	begun := false
+	if g.Rank() == 0 {
+		err = attempt.Do(func() error {
+			return s.commit(ctx, m, parts, func(to target) ([]written, error) {
+				begun = true
+				return s.writeShards(ctx, g, to, parts)
+			})
+		})
+	}
+	if !begun { // the others learn the target here, or that there is none
+		_, shardsErr := s.writeShards(ctx, g, target{}, parts)
+		err = cmp.Or(err, shardsErr)
+	}
+	return agree(ctx, g, err)
+}
+
+// shardWriter has all ranks write their files.
+type shardWriter func(target) ([]written, error)
+
+// commit writes a checkpoint into a slot of its own, and then prunes. It runs on rank 0. writeShards is nil
+// if no part is sharded.
+func (s *Store) commit(ctx context.Context, m manifest, parts map[string]saved, writeShards shardWriter) error {
 	if err := s.lock.Check(ctx); err != nil {
 		return err
 	}
@@ -33,12 +61,12 @@ func (s *Store) commit(ctx context.Context, m manifest, parts map[string]saved) 
 			next.attempt++
 		}
 	}
-	if err := s.stage(ctx, next, m, parts); err != nil {
+	if err := s.stage(ctx, next, m, parts, writeShards); err != nil {
 		// Give the space back, as a full disk is the likeliest cause. The next save tries again.
 		cleanup, cancel := context.WithTimeout(context.WithoutCancel(ctx), 10*time.Second)
 		defer cancel()
 		if s.lock.Check(cleanup) == nil {
-			_ = erase(cleanup, s.folder, next)
+			_ = erase(cleanup, s.folder, next, writeShards != nil) // after a rank is lost, others may still be writing
 		}
 		return err
 	}
@@ -57,17 +85,30 @@ func (s *Store) commit(ctx context.Context, m manifest, parts map[string]saved) 
 	return nil
 }
 
-func (s *Store) stage(ctx context.Context, next slot, m manifest, parts map[string]saved) error {
-	if err := mark(ctx, s.folder, next); err != nil {
+func (s *Store) stage(ctx context.Context, next slot, m manifest, parts map[string]saved, writeShards shardWriter) error {
+	token := rand.Text()
+	if err := mark(ctx, s.folder, next, token); err != nil {
 		return err
 	}
 	m.Parts = map[string]Part{}
+	m.Sharded = map[string]*index{}
+	m.Blocks = map[string][]byte{}
+	if writeShards != nil {
+		all, err := writeShards(target{next.dir(), token})
+		if err != nil {
+			return err
+		}
+		m.record(parts, all)
+	}
 	for _, name := range slices.Sorted(maps.Keys(parts)) {
-		part, err := writePart(ctx, s.folder, next.dir(), name, parts[name])
+		part, sums, err := writePart(ctx, s.folder, next.dir(), name, parts[name])
 		if err != nil {
 			return err
 		}
 		m.Parts[name] = part
+		if part.Tensors != nil {
+			m.Blocks[name+tensorsSuffix] = sums
+		}
 	}
 	if err := s.lock.Check(ctx); err != nil {
 		return err

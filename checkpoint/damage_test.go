@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gallop-ml/gallop/checkpoint"
+	"github.com/gallop-ml/gallop/torch"
 )
 
 func rewrite(t *testing.T, path string, change func([]byte) []byte) {
@@ -66,11 +67,45 @@ func TestNoFlippedByteGoesUnnoticed(t *testing.T) {
 		for i := range whole {
 			rewrite(t, path, func([]byte) []byte { b := bytes.Clone(whole); b[i] ^= 1; return b })
 			_, err := checkpoint.Load(t.Context(), g, dir, newRun(0).state())
-			require.ErrorIs(t, err, checkpoint.ErrDamaged, "byte %d", i)
+			want := checkpoint.ErrDamaged
+			if bytes.HasSuffix(whole[:i], []byte(`"version": `)) { // the 2 has become a 3
+				want = checkpoint.ErrNewerFormat
+			}
+			require.ErrorIs(t, err, want, "byte %d", i)
 			require.ErrorContains(t, err, path)
 		}
 		require.NoError(t, os.WriteFile(path, whole, 0o644))
 	}
+}
+
+// meddler runs a function when it is loaded, which is after all files have been checked.
+type meddler func()
+
+func (meddler) State() (torch.State, error)   { return torch.State{Values: []byte("0")}, nil }
+func (m meddler) LoadState(torch.State) error { m(); return nil }
+
+func TestDamageAfterTheCheckIsNeverLoadedInSilence(t *testing.T) {
+	const size = 5 << 20 // large enough to be read twice
+	dir := t.TempDir()
+	file := filepath.Join(dir, "step-00000001", "model.safetensors")
+	store := open(t, alone(t), dir)
+	state := newRunOfSize(1, size).state()
+	state["meddler"] = meddler(func() {})
+	require.NoError(t, store.Save(t.Context(), 1, state, noScore))
+
+	flip := func() { rewrite(t, file, func(b []byte) []byte { b[len(b)/2] ^= 1; return b }) }
+	r := newRunOfSize(-1, size)
+	state = r.state()
+	state["meddler"] = meddler(flip)
+	_, err := store.Resume(t.Context(), state)
+	require.ErrorIs(t, err, checkpoint.ErrDamaged)
+	require.ErrorContains(t, err, file+" does not match its checksum; the state is partly loaded")
+
+	flip()
+	state["meddler"] = meddler(func() {})
+	_, err = store.Resume(t.Context(), state)
+	require.NoError(t, err)
+	r.require(t, 1)
 }
 
 func TestADamagedCheckpointNeverDisplacesAWholeOne(t *testing.T) {
@@ -90,7 +125,7 @@ func TestADamagedCheckpointNeverDisplacesAWholeOne(t *testing.T) {
 func TestANewerFormatIsRefusedAndNotPassedOver(t *testing.T) {
 	dir := saved(t, 1, 2)
 	rewrite(t, filepath.Join(dir, "step-00000002", "manifest.json"), func(b []byte) []byte {
-		return bytes.Replace(b, []byte(`"version": 1`), []byte(`"version": 2`), 1)
+		return bytes.Replace(b, []byte(`"version": 2`), []byte(`"version": 3`), 1)
 	})
 	_, err := open(t, alone(t), dir).Resume(t.Context(), newRun(0).state())
 	require.ErrorIs(t, err, checkpoint.ErrNewerFormat)

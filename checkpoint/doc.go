@@ -7,6 +7,7 @@
 //
 // A [Store] is a folder, or a URL if the program imports package remote, with one subfolder for each
 // checkpoint. A checkpoint is safetensors and JSON files, and exists from the moment that its
-// manifest does. Rank 0 does all the reading and writing, so the other ranks need no access to it.
+// manifest does. Of a part that the ranks divide, each writes and reads its own shards, through rank 0 if
+// it has no access to the folder. Rank 0 does the rest.
 // Every rank makes each call, and all get the same outcome.
 package checkpoint

@@ -18,28 +18,30 @@ type saved struct {
 	torch.State
 	perRank  bool
 	declared []string // a model's first name for each tensor
+	shards   *shards  // if the ranks divide it, in place of its Tensors
 }
 
-func writePart(ctx context.Context, folder storage.Folder, dir, name string, s saved) (part Part, err error) {
+func writePart(ctx context.Context, folder storage.Folder, dir, name string, s saved) (part Part, sums []byte, err error) {
 	part.PerRank = s.perRank
 	if len(s.Tensors) > 0 {
-		part.Tensors, err = writeFile(ctx, folder, path.Join(dir, name+tensorsSuffix), func(w io.Writer) error {
+		part.Tensors, sums, err = writeFile(ctx, folder, path.Join(dir, name+tensorsSuffix), func(w io.Writer) error {
 			return weights.Write(ctx, w, s.Tensors, weights.PreferNames(s.declared...))
 		})
 	}
 	if err == nil && len(s.Values) > 0 {
-		part.Values, err = writeFile(ctx, folder, path.Join(dir, name+valuesSuffix), func(w io.Writer) error {
+		part.Values, _, err = writeFile(ctx, folder, path.Join(dir, name+valuesSuffix), func(w io.Writer) error {
 			_, err := w.Write(s.Values)
 			return err
 		})
 	}
-	return part, err
+	return part, sums, err
 }
 
-func writeFile(ctx context.Context, folder storage.Folder, name string, body func(io.Writer) error) (*File, error) {
-	sum := digest{Hash: sha256.New()}
-	err := folder.Write(ctx, name, func(w io.Writer) error { return body(io.MultiWriter(w, &sum)) })
-	return &File{sum.size, sum.String()}, storage.PathError("write", folder.Location(name), err)
+// writeFile also returns the file's blockSums.
+func writeFile(ctx context.Context, folder storage.Folder, name string, body func(io.Writer) error) (*File, []byte, error) {
+	sum, blocks := digest{Hash: sha256.New()}, blockSums{}
+	err := folder.Write(ctx, name, func(w io.Writer) error { return body(io.MultiWriter(w, &sum, &blocks)) })
+	return &File{sum.size, sum.String()}, blocks.sums, storage.PathError("write", folder.Location(name), err)
 }
 
 // readPart checks a part's files, and returns what they hold.
@@ -82,6 +84,10 @@ func readFile(ctx context.Context, folder storage.Folder, name string, want *Fil
 		return damaged(folder, name, "does not match its checksum")
 	}
 	return storage.PathError("read", folder.Location(name), bodyErr)
+}
+
+func verifyFile(ctx context.Context, folder storage.Folder, name string, want File) error {
+	return readFile(ctx, folder, name, &want, func(*io.SectionReader) error { return nil })
 }
 
 type digest struct {

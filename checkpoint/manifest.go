@@ -17,7 +17,7 @@ import (
 
 const (
 	formatName    = "gallop-checkpoint"
-	formatVersion = 1
+	formatVersion = 2
 
 	manifestFile  = "manifest.json"
 	tensorsSuffix = ".safetensors"
@@ -46,7 +46,7 @@ type Info struct {
 // Part is what a checkpoint holds of one part of a [State].
 type Part struct {
 	PerRank bool  `json:"per_rank,omitempty"`
-	Tensors *File `json:"tensors,omitempty"` // <name>.safetensors, or nil
+	Tensors *File `json:"tensors,omitempty"` // <name>.safetensors, or nil if it has none or is sharded
 	Values  *File `json:"values,omitempty"`  // <name>.json, or nil
 }
 
@@ -64,6 +64,27 @@ type manifest struct {
 	Health *finite.Verdict `json:"health,omitempty"`
 	// Changes has one item for a part that has any, or one for each rank if the part is per rank.
 	Changes map[string][]changes `json:"changes,omitempty"`
+
+	// Sharded has the tensors of the parts that ranks divide. Format 1 has neither this nor Blocks.
+	Sharded map[string]*index `json:"sharded,omitempty"`
+	// Blocks has the blockSums of each file of tensors, by its name in the checkpoint's folder.
+	Blocks map[string][]byte `json:"blocks,omitempty"`
+}
+
+func (m manifest) size() (bytes int64) {
+	for _, part := range m.Parts {
+		for _, file := range []*File{part.Tensors, part.Values} {
+			if file != nil {
+				bytes += file.Size
+			}
+		}
+	}
+	for _, x := range m.Sharded {
+		for _, file := range x.Files {
+			bytes += file.Size
+		}
+	}
+	return bytes
 }
 
 func (m manifest) changesOf(name string, rank int) changes {

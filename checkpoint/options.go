@@ -45,8 +45,8 @@ const (
 // KeepBest also keeps the checkpoint that was saved with the best score.
 func KeepBest(goal Goal) Option { return func(c *Config) { c.KeepBest = goal } }
 
-// InBackground makes a save return once the state is copied, which takes that much more memory on
-// rank 0. If the writing then fails, the next call that saves or waits returns the error.
+// InBackground makes a save return once the state is copied, which takes as much main memory as a
+// rank writes. If the writing then fails, the next call that saves or waits returns the error.
 func InBackground() Option { return func(c *Config) { c.InBackground = true } }
 
 // AllowNonFinite turns [ErrNonFinite] into a warning, so that a poisoned state can be saved, and loaded

@@ -52,10 +52,10 @@ func (s *Store) prune(ctx context.Context, newest slot, m manifest, older []slot
 		if old == best || slices.Contains(sound, old) {
 			continue
 		}
-		if err := mark(ctx, s.folder, old); err != nil {
+		if err := mark(ctx, s.folder, old, ""); err != nil {
 			return err
 		}
-		if err := erase(ctx, s.folder, old); err != nil {
+		if err := erase(ctx, s.folder, old, false); err != nil {
 			return err
 		}
 	}

@@ -67,8 +67,12 @@ func (s *Store) save(ctx context.Context, info Info, state State) error {
 	if err := s.gather(ctx, names, parts); err != nil {
 		return err
 	}
-	if s.group.Rank() == 0 {
-		err = attempt.Do(func() error { return s.write(ctx, m, parts) })
+	sharded, err := s.divide(ctx, names, state, parts)
+	if err != nil {
+		return err
+	}
+	if s.group.Rank() == 0 || sharded {
+		err = attempt.Do(func() error { return s.write(ctx, m, parts, sharded) })
 	}
 	return agree(ctx, s.group, err)
 }
@@ -80,7 +84,7 @@ func (s *Store) capture(ctx context.Context, names []string, state State) (map[s
 	for _, name := range names { // all of them, as State may be a collective call
 		part := stateful(state[name])
 		captured, err := capture(name, part)
-		parts[name] = saved{captured, isPerRank(part), declaredNames(part)}
+		parts[name] = saved{State: captured, perRank: isPerRank(part), declared: declaredNames(part)}
 		if first == nil {
 			first = err
 		}
@@ -151,14 +155,68 @@ func (s *Store) gather(ctx context.Context, names []string, parts map[string]sav
 	return nil
 }
 
-func (s *Store) write(ctx context.Context, m manifest, parts map[string]saved) error {
+// divide plans the shards of the parts that ranks divide, and reports whether there are any.
+func (s *Store) divide(ctx context.Context, names []string, state State, parts map[string]saved) (sharded bool, err error) {
+	divided, err := agreeOnDivided(ctx, s.group, names, func(name string) bool {
+		for _, share := range sharesOf(state[name], parts[name].Tensors) {
+			if share.Placement != nil {
+				return !parts[name].perRank
+			}
+		}
+		return false
+	})
+	for _, name := range names {
+		if err != nil || !divided[name] {
+			continue
+		}
+		sharded = true
+		part := parts[name]
+		if part.shards, err = planShards(ctx, s.group, name, state[name], part); err != nil {
+			err = fmt.Errorf("the state of %q: %w", name, err)
+		}
+		part.Tensors = nil
+		parts[name] = part
+	}
+	return sharded, err
+}
+
+// agreeOnDivided returns the parts that are divided on any rank.
+func agreeOnDivided(ctx context.Context, g *dist.Group, names []string, isDivided func(name string) bool) (map[string]bool, error) {
+	flags := make([]float64, len(names))
+	for i, name := range names {
+		_ = torch.Try(func() { // what is wrong with a part is reported where it is used
+			if isDivided(name) {
+				flags[i] = 1
+			}
+		})
+	}
+	err := g.AllReduceFloats(ctx, flags, dist.Max)
+	divided := map[string]bool{}
+	for i, name := range names {
+		divided[name] = flags[i] != 0
+	}
+	return divided, err
+}
+
+// write runs on every rank if any part is sharded, and otherwise on rank 0.
+func (s *Store) write(ctx context.Context, m manifest, parts map[string]saved, sharded bool) error {
+	group := s.group
+	commit := func(ctx context.Context) error {
+		if sharded {
+			return s.commitTogether(ctx, group, m, parts)
+		}
+		return s.commit(ctx, m, parts, nil)
+	}
 	if !s.config.InBackground {
-		return s.commit(ctx, m, parts)
+		return commit(ctx)
 	}
 	var copies []*torch.Tensor
-	for name, part := range parts {
-		parts[name] = saved{clone(part.State), part.perRank, part.declared}
-		copies = slices.AppendSeq(copies, maps.Values(parts[name].Tensors))
+	err := torch.Try(func() { copies = s.copyTensors(parts) })
+	if sharded {
+		group, err = s.backgroundGroup(ctx, err)
+	}
+	if err != nil {
+		return err
 	}
 	for _, t := range copies {
 		t.Keep()
@@ -169,7 +227,7 @@ func (s *Store) write(ctx context.Context, m manifest, parts map[string]saved) e
 		defer close(j.done)
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), backgroundLimit)
 		defer cancel()
-		if err := attempt.InScope(func() error { return s.commit(ctx, m, parts) }); err != nil {
+		if err := attempt.InScope(func() error { return commit(ctx) }); err != nil {
 			j.err = fmt.Errorf("the background save of step %d failed: %w", m.Step, err)
 		}
 		for _, t := range copies {
@@ -177,4 +235,45 @@ func (s *Store) write(ctx context.Context, m manifest, parts map[string]saved) e
 		}
 	}()
 	return nil
+}
+
+// copyTensors replaces the tensors that this rank will write by copies in main memory, and returns those.
+func (s *Store) copyTensors(parts map[string]saved) (copies []*torch.Tensor) {
+	replace := func(tensors map[string]*torch.Tensor) {
+		maps.Copy(tensors, clone(torch.State{Tensors: tensors}).Tensors)
+		copies = slices.AppendSeq(copies, maps.Values(tensors))
+	}
+	for name, part := range parts {
+		if s.group.Rank() == 0 {
+			part.Tensors = maps.Clone(part.Tensors)
+			part.Values = slices.Clone(part.Values)
+			replace(part.Tensors)
+			parts[name] = part
+		}
+		if part.shards != nil {
+			for _, file := range part.shards.files {
+				replace(file.tensors)
+			}
+		}
+	}
+	return copies
+}
+
+// backgroundGroup returns problem, or any other rank's, first.
+func (s *Store) backgroundGroup(ctx context.Context, problem error) (*dist.Group, error) {
+	if err := agree(ctx, s.group, problem); err != nil {
+		return nil, err
+	}
+	if s.background == nil {
+		all := make([]int, s.group.Size())
+		for rank := range all {
+			all[rank] = rank
+		}
+		group, err := s.group.Subgroup(ctx, all)
+		if err != nil {
+			return nil, err
+		}
+		s.background = group
+	}
+	return forCheckpoints(s.background), nil
 }

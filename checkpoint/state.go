@@ -11,6 +11,7 @@ import (
 
 	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/part"
+	"github.com/gallop-ml/gallop/internal/placement"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 )
@@ -164,6 +165,9 @@ func clone(state torch.State) torch.State {
 	for name, t := range state.Tensors {
 		if copies[t] == nil {
 			copies[t] = torch.Tidy(func() *torch.Tensor { return t.Detach().To(torch.CPU, torch.Arg("copy", true)) })
+			if split := placement.Of(t); split != nil {
+				placement.Set(copies[t], *split)
+			}
 		}
 		tensors[name] = copies[t]
 	}

@@ -20,7 +20,8 @@ var ErrInUse = lock.ErrInUse
 type Store struct {
 	config   Config
 	group    *dist.Group
-	location string // without any password
+	address  string
+	location string // the same without any password
 	lastStep int    // that was saved or loaded
 	lastTime time.Time
 	closed   bool
@@ -28,12 +29,14 @@ type Store struct {
 	origins     origins
 	lastVerdict finite.Verdict // of the last save
 
+	folder     storage.Folder // other ranks than 0 open it when they first have shards to write
+	writing    *job
+	background *dist.Group // for the jobs in which all ranks write, while the run uses its own group
+
 	// The rest is rank 0's alone.
-	folder  storage.Folder
 	lock    lock.Lock
 	foreign bool            // the folder has checkpoints that this job did not resume from
 	bad     map[string]bool // folders that were found damaged or poisoned
-	writing *job
 }
 
 // job is a save that is being written.
@@ -46,7 +49,7 @@ type job struct {
 // still alive has it.
 func Open(ctx context.Context, group *dist.Group, location string, options ...Option) (*Store, error) {
 	group = forCheckpoints(group)
-	s := &Store{group: group, location: storage.Redact(location), lastTime: time.Now(), origins: origins{}, bad: map[string]bool{}}
+	s := &Store{group: group, address: location, location: storage.Redact(location), lastTime: time.Now(), origins: origins{}, bad: map[string]bool{}}
 	var err error
 	s.config, err = NewConfig(options...)
 	if err == nil && group.Rank() == 0 {
@@ -124,13 +127,17 @@ func (s *Store) finish(ctx context.Context) error {
 	}
 }
 
-// Close waits for the last save, and gives up the folder. It involves no other rank.
+// Close waits for the last save, and gives up the folder. It involves no other rank, unless all are
+// writing that save in the background.
 func (s *Store) Close() error {
 	if s.closed {
 		return nil
 	}
 	s.closed = true
 	err := s.finish(context.Background()) // bounded by the save's own deadline
+	if s.background != nil {
+		err = errors.Join(err, s.background.Close())
+	}
 	if s.lock != nil {
 		s.lock.Release()
 	}

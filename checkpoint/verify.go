@@ -27,6 +27,8 @@ type Inspection struct {
 	// Suspect names the tensors that have turned non-finite in a way that the program may have meant,
 	// as when a mask is filled on first use. Such a checkpoint is resumed, with a warning.
 	Suspect string
+	// Size is that of its files, in bytes. It includes those of sharded parts, which Parts does not list.
+	Size int64
 }
 
 // Verify checks every file of a checkpoint, or of each one in a folder, newest first. It needs no
@@ -78,6 +80,11 @@ func inspect(ctx context.Context, folder storage.Folder, dir string, seen origin
 			watch.Optimizer = len(found) > 0 && isOptimizers(r)
 			return nil
 		})
+		if x := m.Sharded[name]; x != nil {
+			for _, file := range x.Files {
+				tensorsErr = errors.Join(tensorsErr, verifyFile(ctx, folder, path.Join(dir, file.Name), file.File))
+			}
+		}
 		if tensorsErr != nil || valuesErr != nil {
 			err = errors.Join(err, tensorsErr, valuesErr)
 			continue
@@ -96,7 +103,7 @@ func inspect(ctx context.Context, folder storage.Folder, dir string, seen origin
 	if err == nil && verdict.Poisoned != "" {
 		err = poisoned(m.Location, verdict)
 	}
-	return Inspection{Report{m.Info, err}, verdict.Suspect}
+	return Inspection{Report{m.Info, err}, verdict.Suspect, m.size()}
 }
 
 // isOptimizers reports whether a part's JSON is that of one of package optim's optimizers.

@@ -10,6 +10,7 @@ import (
 	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/syncnorm"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
 )
@@ -43,7 +44,7 @@ type engine struct {
 	reductions   int  // synchronised passes so far
 	accumulating bool // the last pass was not one
 
-	batchNorm *batchNorm // nil until a layer is converted
+	batchNorm *syncnorm.Layers
 
 	// reduceAlone makes a group of one go through all its collectives, which is how tests reach the
 	// reducer's path over NCCL on a machine with one GPU.
@@ -76,6 +77,7 @@ func (e *engine) start(group *dist.Group) error {
 		return fmt.Errorf("ddp: starting: %w", err)
 	}
 	e.group = group
+	e.batchNorm = syncnorm.New(group)
 	return nil
 }
 
@@ -113,12 +115,10 @@ func (e *engine) backward(ctx context.Context, loss *torch.Tensor, sync bool) er
 	if sync {
 		e.reductions++
 	}
-	if e.batchNorm != nil {
-		e.batchNorm.follow(ctx)
-	}
+	e.batchNorm.Follow(ctx)
 	// Buckets normally travel during the pass. But a bucket's turn among SyncBatchNorm's exchanges
 	// would depend on what each rank leaves unused, so with both they wait until it has ended.
-	overlap := e.batchNorm == nil || e.config.search() == native.SearchNever
+	overlap := !e.batchNorm.Any() || e.config.search() == native.SearchNever
 	pass := func() {
 		reduced := runBackward.Call(e.synchronizers, loss, sync, overlap).List(0)
 		e.broadcastBuffers(reduced)
@@ -127,14 +127,10 @@ func (e *engine) backward(ctx context.Context, loss *torch.Tensor, sync bool) er
 		}
 	}
 	// No other rank waits for a pass that only accumulates, so the group outlives its failure.
-	if !sync && e.batchNorm == nil {
+	if !sync && !e.batchNorm.Any() {
 		return e.comm().Guard(ctx, "gradient accumulation", func() error { return torch.Try(pass) })
 	}
-	err := e.collectively(ctx, "gradient reduction", pass)
-	if e.batchNorm != nil {
-		err = explainUnequalWindows(err)
-	}
-	return err
+	return e.batchNorm.Explain(e.collectively(ctx, "gradient reduction", pass))
 }
 
 // broadcastBuffers takes the indices of the synchronizers that have just reduced. A model has several
@@ -143,7 +139,7 @@ func (e *engine) broadcastBuffers(reduced native.Values) {
 	var done []*prepared
 	for i := range reduced {
 		if model := e.owners[reduced.Int(i)]; model.sharesBuffers && !slices.Contains(done, model) {
-			broadcast.Call(e.comm().Object(), "copying rank 0's buffers", model.divergingBuffers())
+			broadcast.Call(e.comm().Object(), "copying rank 0's buffers", e.batchNorm.Diverging(model.model))
 			done = append(done, model)
 		}
 	}
@@ -194,12 +190,9 @@ func (e *engine) close() error {
 	}
 	defer e.mu.Unlock()
 	e.dropSynchronizers(e.synchronizers)
-	if e.batchNorm != nil {
-		e.batchNorm.revert()
-	}
+	e.batchNorm.Revert()
 	e.closed = true
 	e.models = nil
-	e.batchNorm = nil
 	return nil
 }
 

@@ -24,12 +24,6 @@ type prepared struct {
 	paramCount int
 
 	sharesBuffers bool
-	agreed        map[*torch.Tensor]bool // buffers that SyncBatchNorm keeps equal
-}
-
-// divergingBuffers looks at the model each time, since a layer may replace a buffer's handle.
-func (p *prepared) divergingBuffers() []*torch.Tensor {
-	return slices.DeleteFunc(tensorsOf(nn.Buffers(p.model)), func(b *torch.Tensor) bool { return p.agreed[b] })
 }
 
 // prepare makes every rank's model equal to rank 0's. Of a model that was prepared before, it copies
@@ -78,9 +72,9 @@ func (e *engine) prepare(ctx context.Context, model any, strategy string) (*prep
 		p = old
 	}
 	if !e.config.LocalBatchNorm {
-		e.convertBatchNorm(ctx, p)
+		e.batchNorm.Convert(ctx, model)
 	}
-	p.sharesBuffers = !e.config.LocalBuffers && len(p.divergingBuffers()) > 0
+	p.sharesBuffers = !e.config.LocalBuffers && len(e.batchNorm.Diverging(model)) > 0
 	return p, nil
 }
 

@@ -48,7 +48,7 @@ func (r *pytorchReplica) backward(ctx context.Context, loss *torch.Tensor, sync 
 		if loss != nil || sync {
 			pytorchRebuild.Call(r.synchronizers[0])
 			if r.model.sharesBuffers && !r.accumulating {
-				pytorchBroadcast.Call(r.comm().Object(), r.model.divergingBuffers())
+				pytorchBroadcast.Call(r.comm().Object(), r.batchNorm.Diverging(r.model.model))
 			}
 			r.accumulating = !sync
 		}

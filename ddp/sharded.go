@@ -3,6 +3,7 @@ package ddp
 import (
 	"context"
 	"errors"
+	"fmt"
 
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/torch"
@@ -26,6 +27,7 @@ type ShardedStrategy struct {
 	engine     engine
 	optimizers []*shardedOptimizer
 	stepping   bool // inside Step
+	tensorRank int  // in the run's mesh
 }
 
 // shardedOptimizer is an optimizer whose groups hold this rank's shards.
@@ -56,6 +58,15 @@ type shardedParam struct {
 // NewShardedStrategy returns a strategy for one run.
 func NewShardedStrategy(config Config) *ShardedStrategy {
 	return &ShardedStrategy{engine: engine{config: config}}
+}
+
+// UseAxes takes the run's mesh, which must have no replicas.
+func (s *ShardedStrategy) UseAxes(axes *dist.Axes) error {
+	if axes.Replicate.Size() > 1 {
+		return fmt.Errorf("ddp: the sharded strategy divides its state among all ranks, but the mesh is %v: use fsdp.NewStrategy", axes.Mesh())
+	}
+	s.tensorRank = axes.Tensor.Rank()
+	return nil
 }
 
 // Start is [Strategy.Start].

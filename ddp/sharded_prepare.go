@@ -10,6 +10,7 @@ import (
 	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/placement"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/optim"
 )
@@ -172,6 +173,14 @@ func (s *ShardedStrategy) shardModel(o *shardedOptimizer, model *prepared, added
 		p.shard = (*torch.Tensor)(shards.Tensor(3 * i)).Keep()
 		p.offset = shards.Int(3*i + 1)
 		p.flat = shards.Bool(3*i + 2)
+		if p.shard == nil {
+			continue
+		}
+		var run *placement.Span
+		if p.flat {
+			run = &placement.Span{Start: p.offset, Length: p.shard.Numel()}
+		}
+		placement.SetShard(p.shard, p.Tensor, run, true, s.tensorRank == 0)
 	}
 }
 

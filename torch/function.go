@@ -36,6 +36,7 @@ func (f Function) Apply(inputs ...*Tensor) []*Tensor {
 		native.Fail("Function.Apply: the function needs both Forward and Backward")
 	}
 	in := presenceOf(inputs)
+	inputs = resolved(in, inputs)
 	var out presence // set by the forward pass, for the backward pass
 	recording := IsGradEnabled()
 	needed := make([]bool, len(inputs))
@@ -62,6 +63,20 @@ func (f Function) Apply(inputs ...*Tensor) []*Tensor {
 	}
 	results := applyFunction.Call(in.compact(inputs), native.Callback(forward), native.Callback(backward), !f.NilGrads)
 	return expand(out, tensorsAt(results, 0))
+}
+
+var resolve = native.NewFunc("lazy.resolve")
+
+// resolved replaces parametrised inputs by their values. An operator would, but Apply is none, and the
+// gradient would stop at the placeholder.
+func resolved(in presence, inputs []*Tensor) []*Tensor {
+	values := expand(in, tensorsAt(resolve.Call(in.compact(inputs)), 0))
+	for i, value := range values {
+		if value == nil {
+			values[i] = inputs[i]
+		}
+	}
+	return values
 }
 
 func tensorsAt(values native.Values, i int) []*Tensor { return native.As[Tensor](values.Tensors(i)) }

@@ -36,6 +36,11 @@ func (g *Generator) native() *native.Object {
 	return g.object
 }
 
+// InitialSeed returns what g was last seeded with. It is a part of g's state.
+func (g *Generator) InitialSeed() uint64 { return uint64(initialSeed.Call(g).Int(0)) }
+
+var initialSeed = native.NewFunc("generator.initial_seed")
+
 // Seed starts the stream again from a seed.
 func (g *Generator) Seed(seed uint64) { seedGenerator.Call(g, seed) }
 

@@ -33,16 +33,8 @@ func listCheckpoints(out io.Writer, reports []checkpoint.Inspection) error {
 		if r.Score != nil {
 			score = fmt.Sprintf("%.6g", *r.Score)
 		}
-		var size int64
-		for _, part := range r.Parts {
-			for _, file := range []*checkpoint.File{part.Tensors, part.Values} {
-				if file != nil {
-					size += file.Size
-				}
-			}
-		}
 		fmt.Fprintf(table, "%s\t%s\t%d\t%d\t%s\t%s\t%s\t%s\n", r.Location, status, r.Step, r.WorldSize,
-			r.SavedAt.Format(time.RFC3339), score, formatBytes(size), printable(strings.Join(slices.Sorted(maps.Keys(r.Parts)), " ")))
+			r.SavedAt.Format(time.RFC3339), score, formatBytes(r.Size), printable(strings.Join(slices.Sorted(maps.Keys(r.Parts)), " ")))
 	}
 	if err := table.Flush(); err != nil {
 		return err

@@ -7,6 +7,7 @@
 //	gallop gpus
 //	gallop launch -n N [flags] -- CMD...
 //	gallop inspect PATH
+//	gallop merge [--part NAME] CHECKPOINT OUTPUT
 //	gallop self-test
 //	gallop version
 //
@@ -43,6 +44,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		newGPUsCommand(),
 		newLaunchCommand(),
 		newInspectCommand(),
+		newMergeCommand(),
 		newVersionCommand(),
 		newProbeCommand(),
 		newSelfTestCommand(),

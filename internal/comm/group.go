@@ -46,6 +46,12 @@ func Join(ctx context.Context, job Job, config Config) (*Group, error) {
 	return newGroup(m), nil
 }
 
+// Alone returns a new group of this rank alone, which involves no other rank and opens no socket.
+func (g *Group) Alone(ctx context.Context) (*Group, error) {
+	config := Config{Backend: "auto", Protocol: Gallop, Device: g.m.device, Timeout: g.m.config.Timeout, Logger: g.m.config.Logger}
+	return Join(ctx, Job{WorldSize: 1, LocalSize: 1}, config)
+}
+
 func newGroup(m *member) *Group {
 	g := &Group{m: m}
 	runtime.AddCleanup(g, func(m *member) { go m.close() }, m)

@@ -85,7 +85,7 @@ func compareWeights(main, other Summary, moment Moment) (findings []Finding) {
 	}
 	add := func(weights []Weight, fatal bool, what, advice string) {
 		if len(weights) > 0 {
-			findings = append(findings, Finding{what, fmt.Sprintf("%s on ranks 0 and %d; %s", list(weights), other.Rank, advice), fatal})
+			findings = append(findings, Finding{what, fmt.Sprintf("%s on ranks %d and %d; %s", list(weights), main.Rank, other.Rank, advice), fatal})
 		}
 	}
 	add(trained, true, "the ranks' weights differ",

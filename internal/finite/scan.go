@@ -4,7 +4,9 @@ import (
 	"math"
 	"strings"
 
+	"github.com/gallop-ml/gallop/internal/deferred"
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/placement"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -67,6 +69,10 @@ func Scan(tensors map[string]*torch.Tensor) map[string]Kinds {
 
 // extremes returns two float32 numbers that are as finite as t's least and greatest, or nil.
 func extremes(t *torch.Tensor) *torch.Tensor {
+	t = placement.ShareOf(t).Local
+	if t == nil || deferred.Is(t) { // looking must take neither other ranks nor memory
+		return nil
+	}
 	dtype := t.DType()
 	if !dtype.IsFloatingPoint() && !dtype.IsComplex() || dtype == torch.Float4E2M1FNX2 || t.Device() == torch.Meta {
 		return nil

@@ -14,6 +14,10 @@ type Managed struct {
 	Origin *Origin // nil leaves it to the store
 	Save   func() (torch.State, error)
 	Load   func(torch.State) error
+	// Plain means that Save gives the subject's own live tensors, so that a load may write straight to them.
+	Plain bool
+	// Around, if set, must surround such writes.
+	Around func(write func()) error
 	// Regrouped, if set, is called on every rank after a load has given an optimizer more groups.
 	Regrouped func() error
 

@@ -3,6 +3,7 @@ package nn
 import (
 	"reflect"
 
+	"github.com/gallop-ml/gallop/internal/placement"
 	"github.com/gallop-ml/gallop/internal/tree"
 	"github.com/gallop-ml/gallop/torch"
 )
@@ -10,7 +11,8 @@ import (
 // Clone returns a copy of a model with parameters, buffers and modes of its own, and no gradients.
 // What was tied stays tied within the copy. Other fields, and those tagged "-", are copied as an
 // assignment would. Wrappers are cloned too, except those that a run attached, such as SyncBatchNorm:
-// the copy of a prepared model is local to its rank.
+// the copy of a prepared model is local to its rank. Copying a fully sharded model gathers it, so every
+// rank must do so.
 func Clone[Model any](model Model) Model {
 	survey(model) // refuses what a copy would silently share
 	c := cloner{map[tree.Place]reflect.Value{}, handles{}}
@@ -47,11 +49,20 @@ func (c cloner) separate(v reflect.Value, _ string) {
 		tree.Edit(v, "", c.separate)
 	case copied:
 		v.Set(known)
+	case v.Type() == tensorType && parametrizedOf(v.Interface().(*torch.Tensor)) != nil:
+		t := v.Interface().(*torch.Tensor)
+		behind := parametrizedOf(t)
+		c.separate(reflect.ValueOf(&behind).Elem(), "")
+		c.copies[at] = reflect.ValueOf(behind.placeholder(t))
+		v.Set(c.copies[at])
 	case v.Type() == tensorType:
 		t := v.Interface().(*torch.Tensor)
 		own := t.Clone().SetRequiresGrad(t.RequiresGrad()).Keep()
 		if isLearnable(t) {
 			markLearnable(own)
+		}
+		if split := placement.Of(t); split != nil {
+			placement.Set(own, *split)
 		}
 		c.copies[at] = reflect.ValueOf(own)
 		v.Set(c.copies[at])

@@ -1,7 +1,10 @@
 package nn
 
 import (
+	"reflect"
+
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/placement"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -21,12 +24,17 @@ func To(model any, targets ...torch.Option) {
 			native.Fail("To: takes a torch.Device, DType or MemoryFormat, not a %T", target)
 		}
 	}
-	tensors := survey(model).distinct(parameterRole, bufferRole, nonPersistentRole)
+	inv := survey(model)
+	tensors := inv.distinct(parameterRole, bufferRole, nonPersistentRole)
 	torch.NoGrad(func() {
 		for _, t := range tensors {
 			about(t.Name, func() { torch.Scope(func() { move(t.Tensor, targets) }) })
 		}
 	})
+	for _, field := range inv.placeholders {
+		old := field.Interface().(*torch.Tensor)
+		field.Set(reflect.ValueOf(parametrizedOf(old).placeholder(old)))
+	}
 }
 
 func move(t *torch.Tensor, targets []torch.Option) {
@@ -40,6 +48,12 @@ func move(t *torch.Tensor, targets []torch.Option) {
 		}
 	}
 	moved, grad := t.To(options...), t.Grad()
+	if placement.StoreOf(t) != nil {
+		if !sharesStorage.Call(t, moved).Bool(0) {
+			native.Fail("it is sharded, so it cannot be moved or converted: do that before Prepare")
+		}
+		return
+	}
 	if grad != nil {
 		grad = grad.To(options...)
 	}

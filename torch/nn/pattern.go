@@ -2,6 +2,7 @@ package nn
 
 import (
 	"fmt"
+	"iter"
 	"regexp"
 	"slices"
 	"strings"
@@ -11,6 +12,19 @@ import (
 
 // asFilePath lets a file glob match a module's path. A map key may hold a slash, so the two swap.
 var asFilePath = strings.NewReplacer(".", "/", "/", ".")
+
+// Match yields the modules whose paths fit a pattern of [Wrap]'s, a shared one under each such path. It is an
+// error if there is none.
+func Match(model any, pattern string) iter.Seq2[string, any] {
+	fitting := survey(model).match(&settings{of: "Match"}, pattern)
+	return func(yield func(string, any) bool) {
+		for _, m := range fitting {
+			if !yield(m.name, m.module) {
+				return
+			}
+		}
+	}
+}
 
 // match returns the modules whose paths fit a pattern of [Wrap]'s, and fails if there is none.
 func (inv *inventory) match(s *settings, pattern string) (fitting []namedModule) {

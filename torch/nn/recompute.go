@@ -63,11 +63,16 @@ func (r recomputation) around(inner pass, module any) pass {
 }
 
 // shieldStatistics gives a module's batch norms copies of their running statistics, so that a second
-// run does not count its batch again.
+// run does not count its batch again, and keeps spectral norms from iterating.
 func shieldStatistics(module any) (restore func()) {
 	var fields []**torch.Tensor
 	var originals, copies tensors
+	var estimates []*spectralNorm
 	for _, part := range Modules(&struct{ Module any }{module}) {
+		if s, ok := part.(*spectralNorm); ok && !s.repeat {
+			s.repeat = true
+			estimates = append(estimates, s)
+		}
 		b, ok := part.(*BatchNorm)
 		if !ok || !b.Training() {
 			continue
@@ -86,5 +91,10 @@ func shieldStatistics(module any) (restore func()) {
 		}
 	}
 	assign(copies)
-	return func() { assign(originals) }
+	return func() {
+		assign(originals)
+		for _, s := range estimates {
+			s.repeat = false
+		}
+	}
 }

@@ -8,7 +8,9 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gallop-ml/gallop/internal/deferred"
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/placement"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -31,7 +33,8 @@ type Skipped struct {
 }
 
 // LoadStateDict copies a state dict into a model, whose tensors keep their dtype and device. One
-// name is enough for a tied tensor; if it is given under several, their values must agree.
+// name is enough for a tied tensor; if it is given under several, their values must agree. A model that
+// is sharded or split takes its own part of each whole tensor, and must be loaded on every rank.
 //
 // The error names the first few missing keys, unexpected keys and wrong shapes, counts the rest, and
 // says if another prefix would make the keys fit. The model is then unchanged. It takes [WithLenient],
@@ -112,8 +115,10 @@ func (c transfer) check() error {
 	}
 	from, to := c.from.DType(), c.to.DType()
 	switch {
-	case !slices.Equal(c.from.Shape(), c.to.Shape()):
-		return fmt.Errorf("the shape is %v, but the model's is %v", c.from.Shape(), c.to.Shape())
+	case !slices.Equal(placement.ShareOf(c.from).Whole, placement.ShareOf(c.to).Whole):
+		return fmt.Errorf("the shape is %v, but the model's is %v", placement.ShareOf(c.from).Whole, placement.ShareOf(c.to).Whole)
+	case placement.Of(c.from) != nil && fmt.Sprint(placement.Of(c.from)) != fmt.Sprint(placement.Of(c.to)):
+		return errors.New("it is only one rank's part of a tensor, and not the part that the model has")
 	case c.from.Device() == torch.Meta || c.to.Device() == torch.Meta:
 		return errors.New("a tensor on the meta device has no elements")
 	case c.from.Layout() != c.to.Layout():
@@ -127,6 +132,9 @@ func (c transfer) check() error {
 		if stride == 0 && c.to.Size(dim) > 1 {
 			return errors.New("the model's tensor is an expanded view, which cannot be written: clone it")
 		}
+	}
+	if from == to {
+		return nil
 	}
 	torch.Scope(func() { // only libtorch knows which dtypes it converts: try one element
 		ones := slices.Repeat([]int{1}, c.from.Dim())
@@ -153,9 +161,45 @@ func runLoad(copies []transfer) {
 	for i, c := range copies {
 		if c.from != c.to && (written[c.from] || sharesStorage.Call(c.from, c.to).Bool(0)) {
 			copies[i].from = c.from.Clone()
+			if split := placement.Of(c.from); split != nil {
+				placement.Set(copies[i].from, *split)
+			}
 		}
 	}
+	copies = slices.DeleteFunc(copies, func(c transfer) bool { return c.from == c.to })
+	var targets tensors
 	for _, c := range copies {
-		about(c.key, func() { c.to.CopyInPlace(c.from) })
+		if local := placement.ShareOf(c.to).Local; local != nil {
+			targets = append(targets, local)
+		}
+	}
+	deferred.Forget(targets)
+	for _, c := range copies {
+		about(c.key, func() { torch.Scope(c.run) })
+	}
+	for _, c := range copies {
+		placement.Changed(c.to)
 	}
 }
+
+func (c transfer) run() {
+	if isLocal(c.to) {
+		c.to.CopyInPlace(c.from)
+		return
+	}
+	from, origin := c.from.Detach(), placement.ShareOf(c.from)
+	if placement.StoreOf(c.from) != nil {
+		from = from.Clone() // on every rank, also one that needs none of it
+	}
+	sources := placement.Share{Whole: origin.Whole, Local: from, Placement: placement.Of(c.from)}.Pieces()
+	for _, target := range placement.ShareOf(c.to).Pieces() {
+		for _, source := range sources {
+			if common, ok := target.Intersect(source.Box); ok {
+				common.From(target.Offset).Of(target.View).CopyInPlace(common.From(source.Offset).Of(source.View))
+			}
+		}
+	}
+}
+
+// isLocal reports whether this rank has all of a tensor.
+func isLocal(t *torch.Tensor) bool { return placement.ShareOf(t).Placement == nil }

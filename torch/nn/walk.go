@@ -15,6 +15,8 @@ type inventory struct {
 	tensors []entry       // a tied one under each of its names
 	modules []namedModule // a shared one under each of its names
 	modes   []*Mode
+	// The fields that are parametrised, if they can be set.
+	placeholders []reflect.Value
 
 	funcVariables map[string]reflect.Value // those of type Layer that hold a Func, by path
 
@@ -172,6 +174,7 @@ func (inv *inventory) visitOwn(n node, parts []node) []node {
 	if keepsHooksAside[t] && n.value.CanAddr() {
 		parts = appendWrappers(parts, n, chainOf(reflect.NewAt(t, n.value.Addr().UnsafePointer()).Interface().(hooked)))
 	}
+	var originals []node // which PyTorch lists last
 	for _, f := range fieldsOf(t) {
 		part := n.at(f.key, n.value.Field(f.index))
 		part.role = max(n.role, f.role)
@@ -181,6 +184,12 @@ func (inv *inventory) visitOwn(n node, parts []node) []node {
 				native.Fail("nn: field %s of %s is unexported, so what it holds would not be trained, saved or switched to evaluation: "+
 					"export it, or tag it (or the field that holds this struct) `nn:\"-\"`", f.goName, t)
 			}
+		case of == tensorType && parametrizedOf(part.value.Interface().(*torch.Tensor)) != nil:
+			owner := node{path: n.path, role: part.role}
+			originals = append(originals, parametrizedOf(part.value.Interface().(*torch.Tensor)).nodes(owner, f.key)...)
+			if part.value.CanSet() {
+				inv.placeholders = append(inv.placeholders, part.value)
+			}
 		case of == tensorType || of == namedTensorType && f.key == "":
 			inv.visit(part)
 		case f.embedded:
@@ -189,7 +198,7 @@ func (inv *inventory) visitOwn(n node, parts []node) []node {
 			parts = append(parts, part)
 		}
 	}
-	return parts
+	return append(parts, originals...)
 }
 
 // appendWrappers starts from the innermost, so that a new wrapper's tensors come after the older ones'.
@@ -227,6 +236,9 @@ func keyName(key reflect.Value) string {
 }
 
 func (inv *inventory) addTensor(key string, t *torch.Tensor, r role) {
+	if parametrizedOf(t) != nil {
+		native.Fail("nn: %q is parametrised, which only a struct's own field can be", key)
+	}
 	if inv.keys[key] {
 		native.Fail("nn: two tensors have the key %q: rename one with a tag, as in `nn:\"other\"`", key)
 	}

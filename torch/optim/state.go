@@ -44,7 +44,7 @@ func (o *Standard) State() (torch.State, error) {
 
 // LoadState replaces the groups' settings, learning rates included, and all state. The state must
 // come from the same kind of optimizer with as many groups, and hold only parameters of this one.
-// It is copied to each parameter's device and dtype.
+// It is copied to each parameter's device and dtype, except for tensors that are the optimizer's own.
 func (o *Standard) LoadState(state torch.State) error {
 	groups, err := o.readSettings(state.Values)
 	var records map[string]*record
@@ -103,6 +103,10 @@ func (o *Standard) readSlots(tensors map[string]*torch.Tensor) map[string]*recor
 					native.Fail("%q is missing", name+"."+needed)
 				}
 			}
+		}
+		if own := o.records[name]; own != nil && own.slots[slot] == tensors[key] && tensors[key] != nil {
+			records[name].slots[slot] = tensors[key]
+			continue
 		}
 		records[name].slots[slot] = copySlot(key, tensors[key], params[name], slot == stepSlot)
 	}

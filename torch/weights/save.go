@@ -21,6 +21,7 @@ type config struct {
 	metadata  map[string]string
 	shardSize *int64
 	preferred []string
+	fetch     func(name string) (*torch.Tensor, error)
 }
 
 func newConfig(options []Option) (c config) {
@@ -49,6 +50,13 @@ func PreferNames(names ...string) Option {
 	return func(c *config) { c.preferred = append(c.preferred, names...) }
 }
 
+// Streamed saves tensors that need not all exist at once. Those that are passed to [Save] then give only
+// names, shapes, dtypes and ties. fetch is called for each in turn, in a scope, and returns its elements.
+// It is for safetensors.
+func Streamed(fetch func(name string) (*torch.Tensor, error)) Option {
+	return func(c *config) { c.fetch = fetch }
+}
+
 var errNotSharded = errors.New("ShardSize needs Save and the name of an index, such as model" + indexSuffix)
 
 // Save writes a state dict, from any devices, and makes the folders above it. The end of the name
@@ -72,6 +80,8 @@ func Save(ctx context.Context, location string, tensors map[string]*torch.Tensor
 			write, err = fileWriter(ctx, tensors, c)
 		case c.shardSize != nil:
 			err = errNotSharded
+		case c.fetch != nil:
+			err = errors.New("only safetensors can be written a tensor at a time: end the name in .safetensors")
 		case len(c.metadata) > 0:
 			err = errors.New("a torch.save file has no metadata: save as safetensors, or nest the tensors with SaveValue")
 		default:
@@ -125,7 +135,7 @@ func fileWriter(ctx context.Context, tensors map[string]*torch.Tensor, c config)
 	if c.shardSize != nil {
 		return nil, errNotSharded
 	}
-	list, err := sourcesOf(tensors, c.preferred)
+	list, err := sourcesOf(tensors, c)
 	if err != nil {
 		return nil, err
 	}

@@ -136,7 +136,7 @@ func saveShards(ctx context.Context, folder storage.Folder, name string, tensors
 	if limit <= 0 {
 		return fmt.Errorf("ShardSize(%d): a shard needs room for at least one byte", limit)
 	}
-	list, err := sourcesOf(tensors, c.preferred)
+	list, err := sourcesOf(tensors, c)
 	if err != nil {
 		return err
 	}

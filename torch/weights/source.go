@@ -11,6 +11,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/placement"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -31,6 +32,7 @@ type source struct {
 	dtype  torch.DType
 	shape  []int
 	size   int64
+	fetch  func(name string) (*torch.Tensor, error) // nil unless tensor is a stand-in
 }
 
 // sources finds the tensors that are the same view of the same memory.
@@ -52,6 +54,8 @@ func (s *sources) add(name string, t *torch.Tensor) (*source, error) {
 			refusal = errors.New("it is sparse: save its ToDense instead")
 		case t.Device().Type() == torch.Meta.Type():
 			refusal = errors.New("it is on the meta device, and has no elements")
+		case placement.ShareOf(t).Placement != nil:
+			refusal = errors.New("this rank has only a part of it: on every rank, call acc.SaveModel")
 		case t.Dim() > maxDims:
 			refusal = overLimit("it has %d dimensions, and the limit is %d", t.Dim(), maxDims)
 		default:
@@ -77,10 +81,10 @@ func (s *sources) add(name string, t *torch.Tensor) (*source, error) {
 
 // sourcesOf returns the distinct tensors of a state dict, sorted by name. A tied one goes by the
 // first of the preferred names that it has.
-func sourcesOf(tensors map[string]*torch.Tensor, preferred []string) ([]*source, error) {
+func sourcesOf(tensors map[string]*torch.Tensor, c config) ([]*source, error) {
 	var s sources
 	added := make(map[string]bool, len(tensors))
-	for _, name := range slices.Concat(preferred, slices.Sorted(maps.Keys(tensors))) {
+	for _, name := range slices.Concat(c.preferred, slices.Sorted(maps.Keys(tensors))) {
 		t, ok := tensors[name]
 		if !ok || added[name] {
 			continue
@@ -93,8 +97,19 @@ func sourcesOf(tensors map[string]*torch.Tensor, preferred []string) ([]*source,
 			return nil, err
 		}
 	}
+	for _, source := range s.list {
+		source.fetch = c.fetch
+	}
 	slices.SortFunc(s.list, func(a, b *source) int { return strings.Compare(a.name, b.name) })
 	return s.list, nil
+}
+
+func (s *source) fetched() (*torch.Tensor, error) {
+	t, err := s.fetch(s.name)
+	if err == nil && (t.DType() != s.dtype || !slices.Equal(t.Shape(), s.shape)) {
+		err = fmt.Errorf("tensor %q was to be %v%v, but is %v%v", s.name, s.dtype, s.shape, t.DType(), t.Shape())
+	}
+	return t, err
 }
 
 // writeTo writes the elements in row-major order. It copies them only if they are strided or on
@@ -103,7 +118,13 @@ func (s *source) writeTo(ctx context.Context, w io.Writer) error {
 	var writeErr error
 	err := torch.Try(func() {
 		torch.Scope(func() {
-			dense := resolveNeg.Call(resolveConj.Call(s.tensor.Detach()).Tensor(0)).Tensor(0)
+			t := s.tensor
+			if s.fetch != nil {
+				if t, writeErr = s.fetched(); writeErr != nil {
+					return
+				}
+			}
+			dense := resolveNeg.Call(resolveConj.Call(t.Detach()).Tensor(0)).Tensor(0)
 			native.WithBytes((*native.Tensor)((*torch.Tensor)(dense).Contiguous().To(torch.CPU)), func(data []byte) {
 				if int64(len(data)) != s.size {
 					writeErr = fmt.Errorf("tensor %q changed size while it was saved", s.name)

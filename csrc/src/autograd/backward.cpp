@@ -3,6 +3,7 @@
 
 #include <torch/csrc/autograd/autograd.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "core/binding.h"
@@ -63,6 +64,22 @@ const Definitions kBackwardFunctions{[] {
 }};
 
 }  // namespace
+
+Graph graph_of(const at::Tensor& loss) {
+  Graph graph;
+  std::vector<const torch::autograd::Node*> queue;
+  const auto visit = [&](const torch::autograd::Edge& edge) {
+    const auto* node = edge.function.get();
+    if (node != nullptr && graph.insert(node).second) queue.push_back(node);
+  };
+  visit(compat::gradient_edge(loss));
+  while (!queue.empty()) {
+    const auto* node = queue.back();
+    queue.pop_back();
+    std::ranges::for_each(node->next_edges(), visit);
+  }
+  return graph;
+}
 
 void backward(const at::Tensor& loss) { torch::autograd::backward({loss}, {}, retaining); }
 

@@ -29,7 +29,7 @@ class TwisterWords {
   }
 
   // Takes the next words, before tempering. `twist` replaces a state by its successor.
-  void take(uint32_t* words, int count, void (*twist)(uint32_t* state)) {
+  void take(uint32_t* words, int64_t count, void (*twist)(uint32_t* state)) {
     constexpr int kWords = at::MERSENNE_STATE_N;
     while (count > 0) {
       if (data_.left_ <= 1 || data_.next_ >= kWords) {
@@ -37,13 +37,15 @@ class TwisterWords {
         data_.left_ = kWords + 1;
         data_.next_ = 0;
       }
-      const int taken = std::min({count, data_.left_ - 1, kWords - static_cast<int>(data_.next_)});
-      words = std::copy_n(data_.state_.data() + data_.next_, taken, words);
+      const auto taken = std::min<int64_t>({count, data_.left_ - 1, kWords - data_.next_});
+      if (words != nullptr) words = std::copy_n(data_.state_.data() + data_.next_, taken, words);
       data_.next_ += taken;
       data_.left_ -= taken;
       count -= taken;
     }
   }
+
+  void skip(int64_t count, void (*twist)(uint32_t* state)) { take(nullptr, count, twist); }
 
  private:
   at::CPUGeneratorImpl* const source_;

@@ -9,6 +9,7 @@
 #include "compat/generator.h"
 #include "compat/tensors.h"
 #include "core/binding.h"
+#include "lazy/deferred.h"
 
 namespace gallop::core {
 namespace {
@@ -37,6 +38,7 @@ auto memory_of(const at::Tensor& tensor) {
   TORCH_CHECK(tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.is_contiguous() &&
                   !tensor.is_conj() && !tensor.is_neg(),
               "only a contiguous CPU tensor can be seen as bytes");
+  lazy::materialize(tensor);
   return std::tuple(std::make_shared<c10::Storage>(tensor.storage()),
                     reinterpret_cast<uintptr_t>(tensor.mutable_data_ptr()), tensor.nbytes());
 }
@@ -68,7 +70,9 @@ const Definitions kTensorFunctions{[] {
   define("tensor.device", [](const Tensor& t) { return t.device(); });
   define("tensor.layout", [](const Tensor& t) { return t.layout(); });
   define("tensor.shares_storage", [](const Tensor& a, const Tensor& b) {
-    return a.has_storage() && b.has_storage() && a.is_alias_of(b);
+    // is_alias_of would ask for the address of a storage that has no memory.
+    return a.has_storage() && b.has_storage() &&
+           compat::storage_identity_of(a) == compat::storage_identity_of(b);
   });
   // Two live tensors of one dtype, shape and strides are the same view if these are equal, which
   // lets a weight file store tied tensors once.
@@ -91,6 +95,8 @@ const Definitions kTensorFunctions{[] {
     const std::lock_guard lock(generator.mutex());
     generator.set_current_seed(seed);
   });
+  define("generator.initial_seed",
+         [](at::Generator generator) { return static_cast<int64_t>(generator.current_seed()); });
   define("generator.state", [](at::Generator generator) {
     const std::lock_guard lock(generator.mutex());
     return generator.get_state();

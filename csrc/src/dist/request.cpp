@@ -5,6 +5,8 @@
 #include <algorithm>
 
 #include "compat/tensors.h"
+#include "lazy/deferred.h"
+#include "lazy/source.h"
 
 namespace gallop::dist {
 namespace {
@@ -127,6 +129,8 @@ Request::Request(Kind kind, Tensors arguments, Op op, int64_t root, int rank, in
 }
 
 Staged::Staged(const at::Tensor& tensor, c10::Device device) : original_(tensor), dense_(tensor) {
+  lazy::materialize(dense_);
+  if (lazy::source_of(dense_)) dense_ = dense_.clone();  // It has no memory of its own.
   if (dense_.device() != device) dense_ = dense_.to(device);
   if (dense_.is_sparse()) return;
   if (dense_.is_conj() || dense_.is_neg()) dense_ = dense_.resolve_conj().resolve_neg();

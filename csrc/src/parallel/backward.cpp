@@ -14,22 +14,6 @@ namespace {
 
 using Models = std::vector<Synchronizer*>;
 
-Graph graph_of(const at::Tensor& loss) {
-  Graph graph;
-  std::vector<const torch::autograd::Node*> queue;
-  const auto visit = [&](const torch::autograd::Edge& edge) {
-    const auto* node = edge.function.get();
-    if (node != nullptr && graph.insert(node).second) queue.push_back(node);
-  };
-  visit(compat::gradient_edge(loss));
-  while (!queue.empty()) {
-    const auto* node = queue.back();
-    queue.pop_back();
-    std::ranges::for_each(node->next_edges(), visit);
-  }
-  return graph;
-}
-
 // Agrees on the models to reduce. The headers of the reductions could not do it: a rank without a
 // loss has to be told which ones to join.
 Models agree_on_models(const Models& models, const Graph& graph, bool has_loss) {
@@ -63,7 +47,7 @@ Models synchronized_pass(const Models& models, const std::optional<at::Tensor>& 
                          bool overlap) {
   const bool several = models.size() > 1;
   const bool walk = loss && (several || models[0]->spec().search == GALLOP_SEARCH_EACH_PASS);
-  const Graph graph = walk ? graph_of(*loss) : Graph();
+  const Graph graph = walk ? autograd::graph_of(*loss) : Graph();
   Models agreed = several ? agree_on_models(models, graph, loss.has_value()) : models;
 
   // Ranks may reach models in different orders, so only one is reduced during the pass.

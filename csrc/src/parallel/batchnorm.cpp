@@ -5,6 +5,7 @@
 #include <ATen/Dispatch.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "compat/storage.h"
 #include "compat/tensors.h"
 #include "core/binding.h"
 #include "dist/communicator.h"
@@ -204,6 +205,11 @@ void check(const Tensor& x, std::initializer_list<Optional> per_channel) {
   }
 }
 
+// The kernels read memory directly, which a sharded or parametrised weight does not have.
+std::optional<Tensor> in_memory(const std::optional<Tensor>& weight) {
+  return weight && compat::has_lazy_key(*weight) ? weight->clone() : weight;
+}
+
 const Definitions kBatchnormFunctions{[] {
   define("ddp.batch_norm", [](std::shared_ptr<dist::Communicator> group, const Tensor& x,
                               const Optional& weight, const Optional& bias, Optional running_mean,
@@ -216,7 +222,8 @@ const Definitions kBatchnormFunctions{[] {
     if (running_var) layer->running_var = running_var->variable_data();
     layer->momentum = momentum;
     layer->eps = eps;
-    return SyncBatchNorm::apply(dense(x, x.suggest_memory_format()), weight, bias, layer);
+    return SyncBatchNorm::apply(dense(x, x.suggest_memory_format()), in_memory(weight),
+                                in_memory(bias), layer);
   });
 }};
 

@@ -9,6 +9,7 @@
 #include <unordered_set>
 #include <vector>
 
+#include "autograd/backward.h"
 #include "compat/graph.h"
 #include "dist/communicator.h"
 #include "gallop.h"
@@ -18,7 +19,7 @@ namespace gallop::parallel {
 using dist::GroupRef;
 using dist::Tensors;
 using Indices = std::vector<size_t>;
-using Graph = std::unordered_set<const torch::autograd::Node*>;
+using autograd::Graph;
 
 // Some parameters of one model, and how to reduce their gradients.
 struct Spec {

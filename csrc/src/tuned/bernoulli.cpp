@@ -11,6 +11,7 @@
 #include "core/binding.h"
 #include "tuned/loops.h"
 #include "tuned/overrides.h"
+#include "tuned/twister.h"
 
 namespace gallop::tuned {
 namespace {
@@ -23,7 +24,7 @@ constexpr int kDraws = 1024;  // at a time; each takes two words
 
 // Replaces the state by its successor. The sequence is laid out in one line, and the loop has a
 // fixed length, so that it becomes vector instructions.
-GALLOP_VECTORIZED void twist(uint32_t* state) {
+GALLOP_VECTORIZED void vectorized_twist(uint32_t* state) {
   uint32_t line[2 * kWords];
   std::memcpy(line, state, sizeof(line) / 2);
   for (int i = 0; i < kWords; ++i) {
@@ -103,4 +104,7 @@ const Overrides kBernoulliKernels{
 const Definitions kBernoulliFunctions{[] { define("tuned.draws_masks", draws_as_libtorch); }};
 
 }  // namespace
+
+void twist(uint32_t* state) { vectorized_twist(state); }
+
 }  // namespace gallop::tuned

@@ -43,6 +43,8 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     const c10::Stream stream = currentStream(c10::kCUDA);
     take(stream.device_index(), static_cast<int64_t>(size));
     auto* block = new BlockPtr(std::make_shared<Block>(size, stream));
+    const std::lock_guard lock(mutex_);
+    blocks_[(*block)->data] = *block;
     return {(*block)->data, block, release, stream.device()};
   }
 
@@ -88,6 +90,13 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     return std::exchange(limit_, bytes);
   }
 
+  // A kernel knows only an address, which a storage may have borrowed from another.
+  BlockPtr blockAt(const void* address) {
+    const std::lock_guard lock(mutex_);
+    const auto found = blocks_.find(address);
+    return found != blocks_.end() ? found->second : nullptr;
+  }
+
   static void release(void* context);
 
  private:
@@ -108,6 +117,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
 
   std::mutex mutex_;
   std::map<c10::DeviceIndex, Use> uses_;
+  std::map<const void*, BlockPtr> blocks_;
   int64_t limit_ = int64_t{8} << 30;
 };
 
@@ -119,6 +129,7 @@ void DeviceAllocator::release(void* context) {
   if (block->used_elsewhere && !block->recorded) enqueue(block->home, [block] { block->spoil(); });
   const std::lock_guard lock(gpu_memory.mutex_);
   gpu_memory.uses_[block->home.device_index()].allocated.decrease(block->size);
+  gpu_memory.blocks_.erase(block->data);
 }
 
 class PinnedAllocator final : public c10::Allocator {
@@ -168,12 +179,12 @@ bool isPinned(const void* address) {
 int64_t exchangeMemoryLimit(int64_t bytes) { return gpu_memory.exchangeLimit(bytes); }
 
 at::Tensor hostView(const at::Tensor& tensor, c10::Stream stream) {
-  const auto* block = tensor.storage().data_ptr().cast_context<BlockPtr>(DeviceAllocator::release);
+  const BlockPtr block = gpu_memory.blockAt(tensor.storage().data());
   TORCH_CHECK(block != nullptr, "this CUDA tensor has no memory on a simulated GPU");
-  if (stream != (*block)->home) (*block)->used_elsewhere = true;
-  c10::DataPtr memory((*block)->data, new BlockPtr(*block),
+  if (stream != block->home) block->used_elsewhere = true;
+  c10::DataPtr memory(block->data, new BlockPtr(block),
                       [](void* kept) { delete static_cast<BlockPtr*>(kept); }, c10::kCPU);
-  c10::Storage storage(c10::Storage::use_byte_size_t(), (*block)->size, std::move(memory));
+  c10::Storage storage(c10::Storage::use_byte_size_t(), block->size, std::move(memory));
   const c10::InferenceMode ordinary(false);
   const at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());
