@@ -15,6 +15,7 @@ func TestClassifyLearnsAndScoresEachTextOnce(t *testing.T) {
 	alone := launch(t, 0, "classify", "--epochs", "0").finish(t)
 	shared := launch(t, 3, "classify", "--epochs", "0").finish(t)
 	require.Equal(t, alone, shared, "neither padding nor the number of ranks may change a score")
+	require.Equal(t, alone, launch(t, 3, "classify", "--epochs", "0", "--strategy", "fsdp").finish(t))
 	require.Equal(t, alone.Records/10, alone.Evaluated)
 	require.Less(t, alone.Accuracy, 0.5)
 

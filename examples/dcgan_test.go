@@ -29,6 +29,10 @@ func TestDCGANLearnsAndResumesExactly(t *testing.T) {
 	require.NoError(t, err)
 }
 
+func TestDCGANIsTheSameFullySharded(t *testing.T) {
+	require.InEpsilon(t, dcgan(t, 5).finish(t).PixelError, dcgan(t, 5, "--strategy", "fsdp").finish(t).PixelError, 1e-4)
+}
+
 func TestDCGANHasNoLayerForFloat8AndSaysSo(t *testing.T) {
 	j := dcgan(t, 2, "--precision", "fp8")
 	require.Equal(t, 2, j.finish(t).Steps)

@@ -49,11 +49,15 @@ func TestGPTResumedAtEveryStepExportsTheSameBytes(t *testing.T) {
 	for _, c := range []struct {
 		ranks                        int
 		backend, precision, strategy string
-	}{{2, "auto", "fp16", "ddp"}, {2, "gloo", "bf16", "sharded"}, {3, "auto", "bf16", "ddp"}, {3, "gloo", "bf16", "ddp"}} {
+	}{
+		{2, "auto", "fp16", "ddp"}, {2, "gloo", "bf16", "sharded"}, {3, "auto", "bf16", "ddp"}, {3, "gloo", "bf16", "ddp"},
+		{3, "auto", "bf16", "fsdp"}, {4, "gloo", "fp32", "fsdp --tensor-parallel 2"},
+	} {
 		dir := t.TempDir()
 		want, got := filepath.Join(dir, "want.safetensors"), filepath.Join(dir, "got.safetensors")
 		run := func(steps int, args ...string) summary {
-			args = append(args, "--steps", strconv.Itoa(steps), "--accumulate", "2", "--precision", c.precision, "--strategy", c.strategy)
+			args = append(args, "--steps", strconv.Itoa(steps), "--accumulate", "2", "--precision", c.precision, "--strategy")
+			args = append(args, strings.Fields(c.strategy)...)
 			return gpt(t, c.ranks, dir, args...).with("GALLOP_BACKEND=" + c.backend).finish(t)
 		}
 		run(steps, "--export", want)
@@ -62,4 +66,20 @@ func TestGPTResumedAtEveryStepExportsTheSameBytes(t *testing.T) {
 		}
 		requireSameFile(t, want, got)
 	}
+}
+
+func TestGPTHasOneProcesssLossOnEveryMesh(t *testing.T) {
+	dir := t.TempDir()
+	// loss keeps 6 rows in an update, however many ranks read data.
+	loss := func(ranks, readers int, flags string) float64 {
+		args := []string{"--data", "gpt", "--steps", "5", "--layers", "2", "--width", "48", "--heads", "6", "--dropout", "0", "--batch-size", strconv.Itoa(6 / readers)}
+		return gpt(t, ranks, dir, append(args, strings.Fields(flags)...)...).finish(t).Loss
+	}
+	want := loss(0, 1, "")
+	require.InEpsilon(t, want, loss(2, 2, "--strategy fsdp"), 1e-5)
+	require.InEpsilon(t, want, loss(3, 1, "--tensor-parallel 3"), 1e-5)
+	require.InEpsilon(t, want, loss(4, 2, "--strategy fsdp --tensor-parallel 2"), 1e-5)
+	require.InEpsilon(t, want, loss(6, 6, "--strategy fsdp --replicate 2"), 1e-5)
+
+	require.Contains(t, gpt(t, 2, dir, "--strategy", "fsdp", "--replicate", "3").fails(t), "2 ranks")
 }

@@ -67,7 +67,7 @@ func TestGPUGPTLearnsAndResumesExactly(t *testing.T) {
 	for _, c := range []struct {
 		ranks               int
 		precision, strategy string
-	}{{0, "bf16", "ddp"}, {2, "fp32", "sharded"}} {
+	}{{0, "bf16", "ddp"}, {2, "fp32", "sharded"}, {2, "bf16", "fsdp"}} {
 		t.Run(fmt.Sprint(c), func(t *testing.T) {
 			t.Parallel()
 			dir := t.TempDir()

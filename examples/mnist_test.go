@@ -54,6 +54,7 @@ func TestOneEpochOfFashionMNIST(t *testing.T) {
 		{[]string{"--precision", "bf16"}, 0.82},
 		{[]string{"--precision", "fp16", "--strategy", "sharded"}, 0.82},
 		{[]string{"--precision", "fp8", "--workers", "2"}, 0.82},
+		{[]string{"--strategy", "fsdp"}, 0.83},
 	} {
 		s := mnist(t, 2, c.args...).finish(t)
 		require.GreaterOrEqual(t, s.Accuracy, c.floor)
@@ -175,4 +176,26 @@ func TestResumeFromS3AndInspect(t *testing.T) {
 	for _, path := range []string{local, filepath.Dir(file)} {
 		require.Contains(t, command(t, filepath.Join(bin, "gallop"), "inspect", path).fails(t), file+" does not match its checksum")
 	}
+}
+
+func TestAShardedCheckpointOnS3ResumesAndMerges(t *testing.T) {
+	server := s3.Start(t)
+	dir := t.TempDir()
+	set := tinySet(t, "", nil)
+	want, merged := filepath.Join(dir, "want.safetensors"), filepath.Join(dir, "merged.safetensors")
+	run := func(args ...string) summary {
+		return launch(t, 2, "mnist", append([]string{"--data", set, "--model", "cnn", "--batch-size", "2", "--strategy", "fsdp"}, args...)...).finish(t)
+	}
+	require.Equal(t, 5, run("--steps", "5", "--export", want).Evaluated)
+	run("--steps", "3", "--checkpoint", server.URL("run"))
+	run("--steps", "5", "--checkpoint", server.URL("run"))
+
+	inspect := command(t, filepath.Join(bin, "gallop"), "inspect", server.URL("run"))
+	require.NoError(t, inspect.Run(), "%s", &inspect.stderr)
+	require.Regexp(t, `^CHECKPOINT.*\n.*step-00000005\S* +whole +5 +2 .* model .*\n`, inspect.stdout.String())
+
+	merge := command(t, filepath.Join(bin, "gallop"), "merge", server.URL("run"), merged)
+	require.NoError(t, merge.Run(), "%s", &merge.stderr)
+	oracle.EqualDicts(t, load(t, want), load(t, merged))
+	require.Contains(t, command(t, filepath.Join(bin, "gallop"), "merge", dir, merged).fails(t), "holds no checkpoint")
 }

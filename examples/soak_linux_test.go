@@ -27,15 +27,16 @@ var (
 type endless struct {
 	t        *testing.T
 	dir, run string
+	strategy string
 }
 
-func newEndless(t *testing.T) endless {
+func newEndless(t *testing.T, strategy string) endless {
 	dir := t.TempDir()
-	return endless{t, dir, filepath.Join(dir, "run")}
+	return endless{t, dir, filepath.Join(dir, "run"), strategy}
 }
 
 func (e endless) job(args ...string) *job {
-	return gpt(e.t, 2, e.dir, append(args, "--accumulate", "2")...)
+	return gpt(e.t, 2, e.dir, append(args, "--accumulate", "2", "--strategy", e.strategy)...)
 }
 
 func (e endless) start(args ...string) *job {
@@ -106,7 +107,13 @@ func (e endless) requireEqualsAnUnbrokenRun() {
 }
 
 func TestSoak(t *testing.T) {
-	e, random := newEndless(t), rand.New(rand.NewPCG(*soakSeed, 0))
+	for _, strategy := range []string{"ddp", "fsdp"} {
+		t.Run(strategy, func(t *testing.T) { soak(t, strategy) })
+	}
+}
+
+func soak(t *testing.T, strategy string) {
+	e, random := newEndless(t, strategy), rand.New(rand.NewPCG(*soakSeed, 0))
 	step, midSave := 0, 0
 	for kill := range *soakKills {
 		started := time.Now()
@@ -146,7 +153,7 @@ func running(pid int) bool {
 }
 
 func TestSignalsSaveAndStop(t *testing.T) {
-	e := newEndless(t)
+	e := newEndless(t, "ddp")
 	for _, c := range []struct {
 		signal  syscall.Signal
 		targets func(launcher int, ranks [2]int) []int

@@ -17,6 +17,7 @@ import (
 
 	"github.com/gallop-ml/gallop"
 	"github.com/gallop-ml/gallop/data"
+	"github.com/gallop-ml/gallop/examples/recipe"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 	"github.com/gallop-ml/gallop/torch/optim"
@@ -27,6 +28,7 @@ var (
 	epochs    = flag.Int("epochs", 3, "passes over the data")
 	batchSize = flag.Int("batch-size", 32, "texts in each rank's batch")
 	lr        = flag.Float64("lr", 1e-2, "learning rate")
+	strategy  = flag.String("strategy", "ddp", recipe.Strategies)
 )
 
 func main() {
@@ -37,9 +39,12 @@ func main() {
 	if flag.NArg() > 0 {
 		log.Fatalf("error: unexpected argument %q: see --help", flag.Arg(0))
 	}
-	if err := gallop.Run(context.Background(), config, train); err != nil {
-		log.Fatal("error: ", err)
+	var err error
+	config.Strategy, err = recipe.NewStrategy(*strategy, true)
+	if err == nil {
+		err = gallop.Run(context.Background(), config, train)
 	}
+	gallop.Exit(err)
 }
 
 type sample struct {
@@ -122,16 +127,22 @@ func evaluate(ctx context.Context, acc *gallop.Accelerator, model *classifier, l
 	nn.Eval(model)
 	defer nn.Train(model)
 	var correct, seen float64
-	for b, err := range loader.Batches(ctx) {
-		if err != nil {
-			return 0, 0, err
+	err = acc.Join(ctx, func() error {
+		for b, err := range loader.Batches(ctx) {
+			if err != nil {
+				return err
+			}
+			torch.Scope(func() {
+				var logits *torch.Tensor
+				torch.NoGrad(func() { acc.Autocast(func() { logits = model.Forward(b) }) })
+				correct += logits.ArgMax(torch.Dim(1)).Eq(b.Label).Sum().Item()
+				seen += float64(len(b.Length))
+			})
 		}
-		torch.Scope(func() {
-			var logits *torch.Tensor
-			torch.NoGrad(func() { acc.Autocast(func() { logits = model.Forward(b) }) })
-			correct += logits.ArgMax(torch.Dim(1)).Eq(b.Label).Sum().Item()
-			seen += float64(len(b.Length))
-		})
+		return nil
+	})
+	if err != nil {
+		return 0, 0, err
 	}
 	totals, err := acc.Sum(ctx, correct, seen)
 	if err != nil {

@@ -21,6 +21,7 @@ import (
 	"github.com/gallop-ml/gallop/checkpoint"
 	"github.com/gallop-ml/gallop/data"
 	"github.com/gallop-ml/gallop/examples/idx"
+	"github.com/gallop-ml/gallop/examples/recipe"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 	"github.com/gallop-ml/gallop/torch/optim"
@@ -33,6 +34,7 @@ var (
 	batchSize     = flag.Int("batch-size", 64, "images in each rank's batch")
 	width         = flag.Int("width", 32, "channels in the narrowest layers")
 	lr            = flag.Float64("lr", 2e-4, "learning rate")
+	strategy      = flag.String("strategy", "ddp", recipe.Strategies)
 	checkpointDir = flag.String("checkpoint", "", "folder to resume from and to save to")
 	imageFile     = flag.String("image", "", "PNG file for a grid of generated images")
 )
@@ -45,7 +47,12 @@ func main() {
 	if flag.NArg() > 0 {
 		log.Fatalf("error: unexpected argument %q: see --help", flag.Arg(0))
 	}
-	gallop.Exit(gallop.Run(context.Background(), config, train))
+	var err error
+	config.Strategy, err = recipe.NewStrategy(*strategy, true)
+	if err == nil {
+		err = gallop.Run(context.Background(), config, train)
+	}
+	gallop.Exit(err)
 }
 
 func train(ctx context.Context, acc *gallop.Accelerator) error {
@@ -121,10 +128,12 @@ func train(ctx context.Context, acc *gallop.Accelerator) error {
 			return err
 		}
 	}
-	if !acc.IsMain() {
-		return nil
-	}
-	return report(acc, g, images)
+	return acc.WithWholeModel(ctx, g, func() error {
+		if !acc.IsMain() {
+			return nil
+		}
+		return report(acc, g, images)
+	})
 }
 
 func noise(count int, device torch.Device) *torch.Tensor {

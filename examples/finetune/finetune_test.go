@@ -117,6 +117,12 @@ del model`, oracle.Vars{"dir": dir, "tokens": tokens})
 }
 
 func TestFineTuneOnTwoRanksAndExport(t *testing.T) {
+	for _, strategy := range []string{"ddp", "fsdp"} {
+		t.Run(strategy, func(t *testing.T) { fineTuneAndExport(t, strategy) })
+	}
+}
+
+func fineTuneAndExport(t *testing.T, strategy string) {
 	dir, c, codec := pretrained(t)
 	text := strings.Repeat("The ferry to Skarvik leaves at dawn, and carries lanterns, goats and one piano. "+
 		"Its captain, Odile, counts the goats twice and never counts the piano.\n", 4)
@@ -125,7 +131,7 @@ func TestFineTuneOnTwoRanksAndExport(t *testing.T) {
 
 	out := filepath.Join(t.TempDir(), "out")
 	stdout, stderr, err := finetune("--data", writeFile(t, filepath.Join(t.TempDir(), "text"), text), "--export", out,
-		"--ranks", "2", "--steps", "5", "--batch-size", "1", "--context", "24", "--lr", "2e-4", "--prompt", "The ferry to")
+		"--strategy", strategy, "--ranks", "2", "--steps", "5", "--batch-size", "1", "--context", "24", "--lr", "2e-4", "--prompt", "The ferry to")
 	require.NoError(t, err, stderr)
 	stdout = regexp.MustCompile(`\[Gloo\].*\n`).ReplaceAllString(stdout, "") // libtorch 2.10's greeting
 	t.Log(stdout)

@@ -8,6 +8,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -21,6 +22,7 @@ import (
 	"github.com/gallop-ml/gallop"
 	"github.com/gallop-ml/gallop/amp"
 	"github.com/gallop-ml/gallop/data"
+	"github.com/gallop-ml/gallop/examples/recipe"
 	_ "github.com/gallop-ml/gallop/remote/s3" // --export may be an s3:// URL
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
@@ -29,6 +31,7 @@ import (
 )
 
 type options struct {
+	strategy                                     string
 	model, data, export, prompt                  string
 	ranks, steps, batchSize, accumulate, context int
 	lr                                           float64
@@ -51,6 +54,7 @@ func main() {
 	flag.Float64Var(&o.lr, "lr", 5e-5, "AdamW's first learning `rate`, which falls linearly to zero")
 	flag.Var(&o.precision, "precision", "compute in this `type`: fp32, bf16 or fp16")
 	flag.Uint64Var(&o.seed, "seed", 42, "the `seed` of dropout and the order of the data")
+	flag.StringVar(&o.strategy, "strategy", "ddp", recipe.Strategies)
 	flag.Parse()
 	if err := run(context.Background(), o, flag.Args()); err != nil {
 		log.Fatal("finetune: ", err)
@@ -68,6 +72,10 @@ func run(ctx context.Context, o options, extra []string) error {
 	case !(o.lr > 0) || math.IsInf(o.lr, 0):
 		return errors.New("--lr must be a positive number")
 	}
+	strategy, err := recipe.NewStrategy(cmp.Or(o.strategy, "ddp"), true)
+	if err != nil {
+		return err
+	}
 	text, err := readText(o.data)
 	if err != nil {
 		return err
@@ -77,7 +85,7 @@ func run(ctx context.Context, o options, extra []string) error {
 	if err != nil {
 		return err
 	}
-	return gallop.Run(ctx, gallop.Config{Ranks: o.ranks, Precision: o.precision, Seed: &o.seed},
+	return gallop.Run(ctx, gallop.Config{Ranks: o.ranks, Precision: o.precision, Seed: &o.seed, Strategy: strategy},
 		func(ctx context.Context, acc *gallop.Accelerator) error { return train(ctx, acc, o, dir, string(text)) })
 }
 
@@ -123,18 +131,23 @@ func train(ctx context.Context, acc *gallop.Accelerator, o options, dir, text st
 		return err
 	}
 	result, err := fit(ctx, acc, o, model, sequences(tokens, o.context))
-	if err != nil || !acc.IsMain() {
+	if err != nil {
 		return err
 	}
-	if o.export != "" {
-		if err := export(ctx, model, dir, o.export); err != nil {
-			return err
+	return acc.WithWholeModel(ctx, model, func() error {
+		if !acc.IsMain() {
+			return nil
 		}
-	}
-	if o.prompt != "" {
-		fmt.Println(codec.decode(complete(model, codec.encode(o.prompt), c.Positions)))
-	}
-	return json.NewEncoder(os.Stdout).Encode(result)
+		if o.export != "" {
+			if err := export(ctx, model, dir, o.export); err != nil {
+				return err
+			}
+		}
+		if o.prompt != "" {
+			fmt.Println(codec.decode(complete(model, codec.encode(o.prompt), c.Positions)))
+		}
+		return json.NewEncoder(os.Stdout).Encode(result)
+	})
 }
 
 func fit(ctx context.Context, acc *gallop.Accelerator, o options, model *GPT2, all batch) (result summary, err error) {

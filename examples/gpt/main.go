@@ -2,6 +2,7 @@
 // library, and prints a sample of what it writes.
 //
 //	gallop launch -n 2 -- gpt --steps 1000 --checkpoint runs/gpt
+//	gallop launch -n 8 -- gpt --layers 24 --width 2048 --heads 16 --strategy fsdp --tensor-parallel 2
 package main
 
 import (
@@ -13,6 +14,7 @@ import (
 	"github.com/gallop-ml/gallop"
 	"github.com/gallop-ml/gallop/data"
 	"github.com/gallop-ml/gallop/examples/recipe"
+	"github.com/gallop-ml/gallop/parallel"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 	"github.com/gallop-ml/gallop/torch/optim"
@@ -22,18 +24,34 @@ var (
 	flags      = recipe.Flags{BatchSize: 8, LR: 3e-3, Steps: 400}
 	prompt     = flag.String("prompt", "func (", "text that the sample starts with")
 	sampleSize = flag.Int("sample", 240, "bytes to generate")
+	dimensions size
 )
 
 func main() {
+	flag.IntVar(&dimensions.layers, "layers", 4, "transformer blocks")
+	flag.IntVar(&dimensions.width, "width", 128, "features of each position")
+	flag.IntVar(&dimensions.heads, "heads", 4, "attention heads")
+	flag.Float64Var(&dimensions.dropout, "dropout", 0.1, "probability of dropping a feature")
+	flag.IntVar(&flags.Mesh.Tensor, "tensor-parallel", 1, "ranks that divide each block's layers among them")
 	flags.Main("text file, or folder of them (default: the source of Go's standard library)", train)
 }
 
 func train(ctx context.Context, acc *gallop.Accelerator) error {
+	if err := dimensions.check(); err != nil {
+		return err
+	}
 	rows, err := readRows(flags.Data)
 	if err != nil {
 		return err
 	}
-	model := newGPT()
+	model := nn.Defer(dimensions.newGPT) // so that a rank makes only the weights that it keeps
+	headSize := dimensions.width / dimensions.heads
+	err = parallel.Split(acc.Axes(), model,
+		parallel.Column("blocks.*.qkv").Fused(3).InMultiplesOf(headSize), parallel.Row("blocks.*.out").InMultiplesOf(headSize),
+		parallel.Column("blocks.*.up"), parallel.Row("blocks.*.down"))
+	if err != nil {
+		return err
+	}
 	return recipe.Train(ctx, acc, &flags, recipe.Job[*torch.Tensor]{
 		Model:     model,
 		Optimizer: optim.NewAdamW(nn.Parameters(model), flags.LR, optim.Betas(0.9, 0.95)),
@@ -47,8 +65,13 @@ func train(ctx context.Context, acc *gallop.Accelerator) error {
 		},
 		Options: []gallop.StepOption{gallop.ClipNorm(1)},
 		Finish: func(map[string]any) error {
-			if acc.IsMain() && *sampleSize > 0 {
-				fmt.Println(model.generate(*prompt, *sampleSize, acc.Device()))
+			divided := flags.Strategy == "fsdp" || flags.Mesh.Tensor > 1 // then it takes all ranks to run it
+			if *sampleSize == 0 || !acc.IsMain() && !divided {
+				return nil
+			}
+			text := model.generate(*prompt, *sampleSize, acc.Device())
+			if acc.IsMain() {
+				fmt.Println(text)
 			}
 			return nil
 		},

@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"errors"
 	"strings"
 	"unicode"
 
@@ -12,11 +13,23 @@ import (
 const (
 	vocabulary  = 256
 	contextSize = 128
-	width       = 128
-	heads       = 4
-	layers      = 4
-	dropout     = 0.1
 )
+
+// size is the model's dimensions, and its dropout.
+type size struct {
+	layers, width, heads int
+	dropout              float64
+}
+
+func (s size) check() error {
+	switch {
+	case min(s.layers, s.width, s.heads) < 1 || s.width%s.heads != 0:
+		return errors.New("--layers, --width and --heads must be at least 1, and --width a multiple of --heads")
+	case !(s.dropout >= 0 && s.dropout < 1):
+		return errors.New("--dropout must be at least 0 and below 1")
+	}
+	return nil
+}
 
 type gpt struct {
 	Tokens, Positions *nn.Embedding
@@ -32,18 +45,21 @@ type block struct {
 	Norm2    *nn.LayerNorm
 	Up, Down *nn.Linear
 	Drop     *nn.Dropout
+
+	headSize int
 }
 
-func newGPT() *gpt {
+func (s size) newGPT() *gpt {
+	width := s.width
 	m := &gpt{
 		Tokens: nn.NewEmbedding(vocabulary, width), Positions: nn.NewEmbedding(contextSize, width),
-		Drop: nn.NewDropout(dropout), Norm: nn.NewLayerNorm(width), Head: nn.NewLinear(width, vocabulary, nn.WithBias(false)),
+		Drop: nn.NewDropout(s.dropout), Norm: nn.NewLayerNorm(width), Head: nn.NewLinear(width, vocabulary, nn.WithBias(false)),
 	}
-	for range layers {
+	for range s.layers {
 		m.Blocks = append(m.Blocks, &block{
 			Norm1: nn.NewLayerNorm(width), QKV: nn.NewLinear(width, 3*width), Out: nn.NewLinear(width, width),
 			Norm2: nn.NewLayerNorm(width), Up: nn.NewLinear(width, 4*width), Down: nn.NewLinear(4*width, width),
-			Drop: nn.NewDropout(dropout),
+			Drop: nn.NewDropout(s.dropout), headSize: width / s.heads,
 		})
 	}
 	nn.InitNormal(m.Tokens.Weight, 0, 0.05)
@@ -61,10 +77,11 @@ func (m *gpt) Forward(tokens *torch.Tensor) *torch.Tensor {
 	return m.Head.Forward(m.Norm.Forward(x))
 }
 
+// Forward takes its sizes from the tensors, since under tensor parallelism a rank has only some heads.
 func (b *block) Forward(x *torch.Tensor) *torch.Tensor {
 	batch, length := x.Size(0), x.Size(1)
-	qkv := b.QKV.Forward(b.Norm1.Forward(x)).View(batch, length, 3*heads, width/heads).Transpose(1, 2).Chunk(3, 1)
-	mixed := nn.Attention(qkv[0], qkv[1], qkv[2], nn.WithCausal(true)).Transpose(1, 2).Reshape(batch, length, width)
+	qkv := b.QKV.Forward(b.Norm1.Forward(x)).View(batch, length, -1, b.headSize).Transpose(1, 2).Chunk(3, 1)
+	mixed := nn.Attention(qkv[0], qkv[1], qkv[2], nn.WithCausal(true)).Transpose(1, 2).Reshape(batch, length, -1)
 	x = x.Add(b.Drop.Forward(b.Out.Forward(mixed)))
 	return x.Add(b.Drop.Forward(b.Down.Forward(b.Up.Forward(b.Norm2.Forward(x)).GELU())))
 }

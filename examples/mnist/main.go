@@ -62,16 +62,23 @@ func train(ctx context.Context, acc *gallop.Accelerator) error {
 // evaluate scores each image once, however the ranks divide them.
 func evaluate(ctx context.Context, acc *gallop.Accelerator, model nn.Layer, set batch, summary map[string]any) error {
 	var correct, seen float64
-	for b, err := range gallop.PrepareLoader(acc, data.FromTensors(set), data.Config{BatchSize: 250, Unpadded: true}).Batches(ctx) {
-		if err != nil {
-			return err
+	loader := gallop.PrepareLoader(acc, data.FromTensors(set), data.Config{BatchSize: 250, Unpadded: true})
+	err := acc.Join(ctx, func() error { // ranks may get different numbers of batches
+		for b, err := range loader.Batches(ctx) {
+			if err != nil {
+				return err
+			}
+			torch.Scope(func() {
+				var logits *torch.Tensor
+				torch.NoGrad(func() { acc.Autocast(func() { logits = model.Forward(b.pixels()) }) })
+				correct += logits.ArgMax(torch.Dim(1)).Eq(b.Labels).Sum().Item()
+				seen += float64(b.Labels.Numel())
+			})
 		}
-		torch.Scope(func() {
-			var logits *torch.Tensor
-			torch.NoGrad(func() { acc.Autocast(func() { logits = model.Forward(b.pixels()) }) })
-			correct += logits.ArgMax(torch.Dim(1)).Eq(b.Labels).Sum().Item()
-			seen += float64(b.Labels.Numel())
-		})
+		return nil
+	})
+	if err != nil {
+		return err
 	}
 	totals, err := acc.Sum(ctx, correct, seen)
 	if err == nil {

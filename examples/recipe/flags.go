@@ -12,6 +12,7 @@ import (
 	"github.com/gallop-ml/gallop/amp"
 	"github.com/gallop-ml/gallop/data"
 	"github.com/gallop-ml/gallop/ddp"
+	"github.com/gallop-ml/gallop/fsdp"
 	"github.com/gallop-ml/gallop/torch/cuda"
 )
 
@@ -23,6 +24,7 @@ type Flags struct {
 	Precision                            amp.Precision
 	TF32, Deterministic                  bool
 	Strategy                             string
+	Mesh                                 gallop.Mesh
 	SyncBatchNorm                        bool
 	Workers                              int
 	Seed                                 uint64
@@ -43,7 +45,8 @@ func (f *Flags) Main(dataHelp string, train func(context.Context, *gallop.Accele
 	flag.Var(&f.Precision, "precision", "fp32, bf16, fp16 or fp8")
 	flag.BoolVar(&f.TF32, "tf32", false, "on a GPU, multiply float32 matrices on the tensor cores, with fewer digits")
 	flag.BoolVar(&f.Deterministic, "deterministic", false, "on a GPU, use only algorithms that repeat exactly, as an exact resume needs")
-	flag.StringVar(&f.Strategy, "strategy", "ddp", "ddp or sharded")
+	flag.StringVar(&f.Strategy, "strategy", "ddp", Strategies)
+	flag.IntVar(&f.Mesh.Replicate, "replicate", 0, "with fsdp, copies of the model, each sharded over its part of the ranks (default 1)")
 	flag.BoolVar(&f.SyncBatchNorm, "sync-batchnorm", true, "normalise with all ranks' statistics")
 	flag.IntVar(&f.Workers, "workers", 0, "goroutines that load batches ahead, on each rank")
 	flag.Uint64Var(&f.Seed, "seed", 42, "seed of the weights, dropout and the order of data")
@@ -69,7 +72,7 @@ func (f *Flags) Main(dataHelp string, train func(context.Context, *gallop.Accele
 }
 
 func (f *Flags) config() (gallop.Config, error) {
-	config := gallop.Config{Precision: f.Precision, Seed: &f.Seed, LogDir: f.LogDir}
+	config := gallop.Config{Precision: f.Precision, Seed: &f.Seed, LogDir: f.LogDir, Mesh: f.Mesh}
 	config.CUDA.Deterministic = f.Deterministic
 	if f.TF32 {
 		config.CUDA.TF32 = cuda.TF32Everywhere
@@ -84,16 +87,25 @@ func (f *Flags) config() (gallop.Config, error) {
 	case f.SaveEvery > 0 && f.Checkpoint == "":
 		return config, errors.New("--save-every needs --checkpoint")
 	}
-	settings := ddp.Config{LocalBatchNorm: !f.SyncBatchNorm}
-	switch f.Strategy {
+	var err error
+	config.Strategy, err = NewStrategy(f.Strategy, f.SyncBatchNorm)
+	return config, err
+}
+
+// Strategies is the help of the flag --strategy.
+const Strategies = "ddp, sharded or fsdp"
+
+// NewStrategy returns the strategy that the flag --strategy names.
+func NewStrategy(name string, syncBatchNorm bool) (gallop.Strategy, error) {
+	switch name {
 	case "ddp":
-		config.Strategy = ddp.NewStrategy(settings)
+		return ddp.NewStrategy(ddp.Config{LocalBatchNorm: !syncBatchNorm}), nil
 	case "sharded":
-		config.Strategy = ddp.NewShardedStrategy(settings)
-	default:
-		return config, fmt.Errorf("--strategy is %q: use ddp or sharded", f.Strategy)
+		return ddp.NewShardedStrategy(ddp.Config{LocalBatchNorm: !syncBatchNorm}), nil
+	case "fsdp":
+		return fsdp.NewStrategy(fsdp.Config{LocalBatchNorm: !syncBatchNorm}), nil
 	}
-	return config, nil
+	return nil, fmt.Errorf("--strategy is %q: use %s", name, Strategies)
 }
 
 // Loader returns the settings of the training loader.

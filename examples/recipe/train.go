@@ -16,7 +16,6 @@ import (
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 	"github.com/gallop-ml/gallop/torch/optim"
-	"github.com/gallop-ml/gallop/torch/weights"
 	"github.com/gallop-ml/gallop/track"
 )
 
@@ -122,8 +121,8 @@ func finish[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job J
 			return err
 		}
 	}
-	if f.Export != "" && acc.IsMain() {
-		if err := weights.SaveModel(ctx, f.Export, job.Model); err != nil {
+	if f.Export != "" {
+		if err := acc.SaveModel(ctx, f.Export, job.Model); err != nil {
 			return err
 		}
 	}
