@@ -120,7 +120,7 @@ func (l *lab) grow(ctx context.Context, g growth) (rows []growthRow, err error) 
 	for range rounds {
 		for i, j := range jobs {
 			j.Side = cmp.Or(j.Side, tuned)
-			a, err := (&runner{lab: l, job: j, ranks: 1, fresh: true, onCPU: true}).run(ctx, steps)
+			a, err := (&runner{lab: l, job: j, ranks: max(1, g.ranks), fresh: true, onCPU: true}).run(ctx, steps)
 			if err != nil {
 				return nil, err
 			}

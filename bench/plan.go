@@ -20,11 +20,14 @@ var (
 type job struct {
 	Work      string `json:"work"`
 	Width     int    `json:"width"`
+	Layers    int    `json:"layers"`
 	Batch     int    `json:"batch"`
 	Samples   int    `json:"samples"`
 	Model     string `json:"model"`
 	Precision string `json:"precision"`
 	SyncNorm  bool   `json:"sync_norm"`
+	FSDP      bool   `json:"fsdp"`
+	Resumes   bool   `json:"resumes"`
 	Side      side   `json:"side"` // filled in when it starts, unless a growth sets it
 	Path      string `json:"path"` // the data, or a folder to write in
 }
@@ -74,6 +77,22 @@ func allReduces(suffix string, small, medium, large float64) []figure {
 
 var smallMLP = job{Work: "step", Width: 64, Batch: 32}
 
+// Stacks of a GPT's blocks: that of examples/gpt, and one of 100M parameters.
+var (
+	smallDecoder = job{Work: "decoder", Layers: 4, Width: 128, Batch: 8}
+	largeDecoder = job{Work: "decoder", Layers: 8, Width: 1024, Batch: 1}
+)
+
+func (j job) fullySharded() job {
+	j.FSDP = true
+	return j
+}
+
+func (j job) resuming() job {
+	j.Resumes = true
+	return j
+}
+
 // An epoch is 468 full batches on two ranks. Accelerate would pad the short one that follows.
 const epochSteps = 468
 
@@ -112,6 +131,15 @@ var comparisons = []comparison{
 	{
 		name: "gpt-bf16", job: job{Work: "gpt", Precision: "bf16"}, sides: everySide, ranks: 2, steps: 20, rounds: 3, tolerance: 0.02,
 		figures: seconds("GPT, bf16, 2 ranks", "tokens/s", map[side]float64{accelerate: 1.2}),
+	},
+	{ // Accelerate has no FSDP on the CPU.
+		name: "fsdp-small", job: smallDecoder.fullySharded(), sides: []side{tuned, pytorch}, ranks: 2, steps: 20, rounds: 5, tolerance: 1e-4,
+		figures: seconds("FSDP step, 0.8M GPT, 2 ranks", "ms", map[side]float64{pytorch: 2}),
+	},
+	{
+		name: "fsdp-large", job: largeDecoder.fullySharded(), sides: []side{tuned, pytorch}, ranks: 2, steps: 3, rounds: 5, tolerance: 1e-4,
+		figures: append(seconds("FSDP step, 100M GPT, 2 ranks", "s", map[side]float64{pytorch: 2}),
+			figure{key: "growth", title: "Its memory over idle", unit: "MiB", goals: map[side]float64{pytorch: 1}}),
 	},
 	{ // With many more steps it would learn its targets by heart, and the sides' losses would part.
 		name: "gpu-step-large", job: job{Work: "step", Width: 2048, Batch: 2048}, sides: gpuSides, ranks: 1, steps: 12, rounds: 5, tolerance: 1e-3, onGPU: true,
@@ -157,6 +185,7 @@ var comparisons = []comparison{
 type growth struct {
 	name         string
 	small, large job // for a long run, large is empty and the answer has "<key> early" and "<key> late"
+	ranks        int // if more than 1
 	steps        int
 	figures      []figure
 	limit        float64 // of the second figure over the first
@@ -193,6 +222,18 @@ var growths = []growth{
 			{key: "seconds", title: "16 and 160 MiB checkpoint: save and resume", unit: "ms"},
 			{key: "growth", title: "16 and 160 MiB checkpoint: memory over idle", unit: "MiB"},
 		},
+	},
+	{
+		name: "fsdp-cost-small", small: smallDecoder, large: smallDecoder.fullySharded(), ranks: 2, steps: 30, limit: 1.25,
+		figures: []figure{{key: "seconds", title: "DDP and FSDP, 0.8M GPT, 2 ranks: step", unit: "ms"}},
+	},
+	{
+		name: "fsdp-cost-large", small: largeDecoder, large: largeDecoder.fullySharded(), ranks: 2, steps: 5, limit: 1.25,
+		figures: []figure{{key: "seconds", title: "DDP and FSDP, 100M GPT, 2 ranks: step", unit: "s"}},
+	},
+	{
+		name: "fsdp-memory", small: largeDecoder.resuming(), large: largeDecoder.fullySharded().resuming(), ranks: 4, steps: 1, limit: 0.4,
+		figures: []figure{{key: "growth", title: "DDP and FSDP, 100M GPT, 4 ranks, with a save and a resume: memory over idle", unit: "MiB"}},
 	},
 	{
 		name: "trap-shapes", steps: 1, limit: 1.1,

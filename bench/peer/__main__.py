@@ -7,9 +7,11 @@ from pathlib import Path
 import torch
 from parts import allreduce, loader, operator, start
 from sides import Side
-from training import gpt, mnist, step
+from training import decoder, gpt, mnist, step
 
-WORKS = {work.__name__: work for work in (allreduce, gpt, loader, mnist, operator, start, step)}
+WORKS = {
+    work.__name__: work for work in (allreduce, decoder, gpt, loader, mnist, operator, start, step)
+}
 
 
 def memory(field: str) -> int:

@@ -68,3 +68,18 @@ class GPT(nn.Module):
         x = F.dropout(self.tokens(rows[:, :-1]) + self.positions.weight, DROPOUT)
         logits = self.head(self.norm(self.blocks(x)))
         return F.cross_entropy(logits.view(-1, VOCABULARY), rows[:, 1:].reshape(-1))
+
+
+class Decoder(nn.Module):
+    def __init__(self, layers: int, width: int) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, 4, 4 * width, 0, batch_first=True, norm_first=True)
+            for _ in range(layers)
+        )
+        self.mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        for block in self.blocks:
+            x = block(x, self.mask, is_causal=True)  # the flag takes the mask's place
+        return F.mse_loss(x, y)

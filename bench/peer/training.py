@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from models import CNN, CONTEXT, GPT, MLP, Regressor
+from models import CNN, CONTEXT, GPT, MLP, Decoder, Regressor
 from sides import Job, Side, Trainer, Work
 from torch import Tensor
 
@@ -33,6 +33,32 @@ def step(side: Side, job: Job) -> Work:
         return {"seconds": side.timed(loop) / steps, "loss": loss.item()}
 
     return run
+
+
+def decoder(side: Side, job: Job) -> Work:
+    # The other works must not pay for these imports.
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model = Decoder(job["layers"], job["width"])
+    mesh = init_device_mesh(side.device.type, (side.size,))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    random = torch.Generator().manual_seed(side.rank)
+    loss = torch.zeros(())
+
+    def loop(steps: int) -> None:
+        nonlocal loss
+        for _ in range(steps):
+            both = torch.randn(2, job["batch"], CONTEXT, job["width"], generator=random)
+            optimizer.zero_grad()
+            loss = model(*both.to(side.device))
+            loss.backward()
+            optimizer.step()
+
+    loop(1)
+    return lambda steps: {"seconds": side.timed(lambda: loop(steps)) / steps, "loss": loss.item()}
 
 
 def from_the_start(

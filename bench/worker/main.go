@@ -14,13 +14,15 @@ import (
 	"time"
 
 	"github.com/gallop-ml/gallop"
+	"github.com/gallop-ml/gallop/fsdp"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/cuda"
 )
 
 type job struct {
-	Work, Path            string
-	Width, Batch, Samples int
+	Work, Path                    string
+	Width, Layers, Batch, Samples int
+	FSDP, Resumes                 bool
 }
 
 type figures map[string]float64
@@ -30,23 +32,31 @@ type work func(steps int) (figures, error)
 
 var works = map[string]func(context.Context, *gallop.Accelerator, job) (work, error){
 	"start": newStart, "operator": newOperator, "allreduce": newAllReduce, "loader": newLoader,
-	"epoch": newEpoch, "step": newStep, "flat": newFlat, "checkpoint": newCheckpoint,
+	"epoch": newEpoch, "step": newStep, "flat": newFlat, "checkpoint": newCheckpoint, "decoder": newDecoderStep,
 	"shapes": newShapes, "long-loss": newLongLoss, "heap": newBesideHeap(false), "heap-free": newBesideHeap(true),
 	"goroutines": newGoroutines, "shuffle": newShuffle, "groups": newGroups, "rewind": newRewind,
 }
 
 func main() {
-	if err := gallop.Run(context.Background(), gallop.Config{}, serve); err != nil {
+	if err := run(); err != nil {
 		fmt.Fprintln(os.Stderr, "worker:", err)
 		os.Exit(1)
 	}
 }
 
-func serve(ctx context.Context, acc *gallop.Accelerator) error {
+func run() error {
 	var j job
 	if len(os.Args) != 2 || json.Unmarshal([]byte(os.Args[1]), &j) != nil || works[j.Work] == nil {
 		return errors.New("the argument must be a job from bench: run scripts/bench")
 	}
+	var config gallop.Config
+	if j.FSDP {
+		config.Strategy = fsdp.NewStrategy(fsdp.Config{})
+	}
+	return gallop.Run(context.Background(), config, j.serve)
+}
+
+func (j job) serve(ctx context.Context, acc *gallop.Accelerator) error {
 	torch.Ones([]int{4}, acc.Device()).Sum().Item()
 	idle := memory("VmRSS")
 	do, err := works[j.Work](ctx, acc, j)
