@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/gallop-ml/gallop/internal/pickle"
+	"github.com/gallop-ml/gallop/internal/tensorfile"
 )
 
 // companion is a kind of value that training scripts save beside their weights, and that
@@ -101,7 +102,7 @@ func (u *unpickler) path(parts pickle.Tuple, separator string) string {
 func (u *unpickler) time(args pickle.Tuple, size int) time.Time {
 	data := u.bytes(args, 0)
 	if len(data) != size {
-		u.fail(damaged("its pickle has a date of %d bytes", len(data)))
+		u.fail(tensorfile.Damaged("its pickle has a date of %d bytes", len(data)))
 		return time.Time{}
 	}
 	var field [10]int

@@ -1,9 +1,6 @@
 package weights
 
-import (
-	"cmp"
-	"slices"
-)
+import "github.com/gallop-ml/gallop/internal/tensorfile"
 
 // Format is a kind of weight file.
 type Format string
@@ -17,13 +14,7 @@ const (
 // contents is what a file says about itself.
 type contents struct {
 	format   Format
-	root     any // a value as LoadValue returns it, but with a *view for each tensor
+	root     any // a value as LoadValue returns it, but with a *tensorfile.View for each tensor
 	metadata map[string]string
-	blocks   []*block // in the file's order
-}
-
-func sortBlocks(blocks []*block) {
-	slices.SortStableFunc(blocks, func(a, b *block) int {
-		return cmp.Or(cmp.Compare(a.start, b.start), cmp.Compare(a.size, b.size))
-	})
+	blocks   []*tensorfile.Block // in the file's order
 }

@@ -3,9 +3,10 @@ package weights
 import (
 	"bytes"
 	"encoding/binary"
-	"errors"
 	"io"
 	"strings"
+
+	"github.com/gallop-ml/gallop/internal/tensorfile"
 )
 
 const (
@@ -15,15 +16,15 @@ const (
 	resaveAdvice  = "in Python, load it and save its state_dict() with safetensors or torch.save"
 )
 
-var errIndex = unsupported("it is JSON: if it is the index of shards, give its location to Load")
+var errIndex = tensorfile.Unsupported("it is JSON: if it is the index of shards, give its location to Load")
 
 // parse tells a file's format from its first bytes, and reads all of it but the tensors' elements.
 func parse(r io.ReaderAt, size int64) (*contents, error) {
 	if size <= 0 {
-		return nil, truncated("it is empty")
+		return nil, tensorfile.Truncated("it is empty")
 	}
 	head := make([]byte, min(size, 512))
-	if err := readAt(r, head, 0); err != nil {
+	if err := tensorfile.ReadAt(r, head, 0); err != nil {
 		return nil, err
 	}
 	var length uint64
@@ -39,7 +40,7 @@ func parse(r io.ReaderAt, size int64) (*contents, error) {
 		return parseArchive(r, size)
 	}
 	if size <= 8 {
-		return nil, truncated("it has only %d bytes", size)
+		return nil, tensorfile.Truncated("it has only %d bytes", size)
 	}
 	if err := otherKind(string(head)); err != nil {
 		return nil, err
@@ -48,52 +49,28 @@ func parse(r io.ReaderAt, size int64) (*contents, error) {
 	case bytes.HasPrefix(head[8:], []byte(`{"`)):
 		return parseSafetensors(r, size, length)
 	case length == 0:
-		return nil, damaged("it starts with zeros, as after a write or download that did not finish")
+		return nil, tensorfile.Damaged("it starts with zeros, as after a write or download that did not finish")
 	case length>>32 == 0 && int64(length) <= size-8:
-		return nil, damaged("its header is not a JSON object")
+		return nil, tensorfile.Damaged("its header is not a JSON object")
 	}
-	return nil, unsupported("it is not safetensors, a torch.save file or a JSON index, or its start is damaged: it begins with %.16q", head)
+	return nil, tensorfile.Unsupported("it is not safetensors, a torch.save file or a JSON index, or its start is damaged: it begins with %.16q", head)
 }
 
 // otherKind names the files that are often mistaken for weights.
 func otherKind(head string) error {
 	text := strings.TrimLeft(strings.TrimPrefix(head, byteOrderMark), jsonSpace)
-	start := strings.ToLower(text[:min(len(text), 16)])
 	switch {
-	case strings.HasPrefix(text, "version https://git-lfs"):
-		return unsupported(`it is a Git LFS pointer, and not the weights: run "git lfs pull" in its repository`)
 	case strings.HasPrefix(head, "\x80") && strings.Contains(head[:min(len(head), 32)], legacyMagic),
 		strings.HasPrefix(head[min(len(head), 257):], "ustar") && strings.Contains(head, "PaxHeader"):
-		return unsupported("it has the legacy format of PyTorch before 1.6: " + resaveAdvice)
-	case strings.HasPrefix(head[min(len(head), 257):], "ustar"), strings.HasPrefix(head, "\x1f\x8b"):
-		return unsupported("it is a tar or gzip archive: unpack it first")
+		return tensorfile.Unsupported("it has the legacy format of PyTorch before 1.6: " + resaveAdvice)
 	case len(head) > 1 && head[0] == 0x80 && head[1] >= 2 && head[1] <= 5:
-		return unsupported("it is a bare pickle, and not a torch.save file: " + resaveAdvice)
+		return tensorfile.Unsupported("it is a bare pickle, and not a torch.save file: " + resaveAdvice)
 	case strings.HasPrefix(head, "GGUF"), strings.HasPrefix(head, "\x89HDF"), strings.HasPrefix(head, "\x93NUMPY"):
-		return unsupported("it is a GGUF, HDF5 or NumPy file: convert it to safetensors")
-	case strings.HasPrefix(start, "<!doctype"), strings.HasPrefix(start, "<html"), strings.HasPrefix(start, "<?xml"):
-		return unsupported("it is a web page: the download went wrong")
+		return tensorfile.Unsupported("it is a GGUF, HDF5 or NumPy file: convert it to safetensors")
 	case strings.HasPrefix(head, "\xff\xfe"), strings.HasPrefix(head, "\xfe\xff"):
-		return unsupported("it is text in UTF-16: if it is the index of shards, save it as UTF-8")
+		return tensorfile.Unsupported("it is text in UTF-16: if it is the index of shards, save it as UTF-8")
 	case strings.HasPrefix(text, "{") && !strings.Contains(text, "\x00"):
 		return errIndex
 	}
-	return nil
-}
-
-// watchedReader remembers a failed read, which a parser would otherwise blame on the file.
-type watchedReader struct {
-	io.ReaderAt
-	failure error
-}
-
-func (w *watchedReader) ReadAt(p []byte, offset int64) (int, error) {
-	if offset < 0 {
-		return 0, io.EOF
-	}
-	n, err := w.ReaderAt.ReadAt(p, offset)
-	if err != nil && !errors.Is(err, io.EOF) {
-		w.failure = err
-	}
-	return n, err
+	return tensorfile.BadDownload(head)
 }

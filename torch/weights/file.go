@@ -10,6 +10,7 @@ import (
 	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/deferred"
 	"github.com/gallop-ml/gallop/internal/placement"
+	"github.com/gallop-ml/gallop/internal/tensorfile"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 )
@@ -17,8 +18,8 @@ import (
 // File is a state dict that is open, so that its tensors can be read one at a time, or in part.
 type File struct {
 	set   *fileSet
-	views map[string]*view
-	parts map[*block]part
+	views map[string]*tensorfile.View
+	parts map[*tensorfile.Block]part
 }
 
 // Open opens what [Load] would read. ctx also bounds the reads of a remote file.
@@ -44,11 +45,11 @@ func NewFile(r io.ReaderAt, size int64) (*File, error) {
 }
 
 func newFile(s *fileSet) (*File, error) {
-	views, err := flat[*view](s.root)
+	views, err := flat[*tensorfile.View](s.root)
 	if err != nil {
 		return nil, withLocation(s.location, fmt.Errorf("%w: use LoadValue and StateDict", err))
 	}
-	f := &File{s, views, map[*block]part{}}
+	f := &File{s, views, map[*tensorfile.Block]part{}}
 	for _, p := range s.parts {
 		for _, b := range p.blocks {
 			f.parts[b] = p
@@ -66,14 +67,14 @@ func (f *File) Metadata() map[string]string { return f.set.metadata }
 // Tensors describes the tensors in the order in which they are stored, which is the fastest to read.
 func (f *File) Tensors() []TensorInfo {
 	names := slices.Sorted(maps.Keys(f.views))
-	order := map[*block]int{}
+	order := map[*tensorfile.Block]int{}
 	for _, p := range f.set.parts {
 		for _, b := range p.blocks {
 			order[b] = len(order)
 		}
 	}
-	slices.SortStableFunc(names, func(a, b string) int { return order[f.views[a].block] - order[f.views[b].block] })
-	l := lister{first: map[sameView]string{}}
+	slices.SortStableFunc(names, func(a, b string) int { return order[f.views[a].Block] - order[f.views[b].Block] })
+	l := lister{first: map[tensorfile.SameView]string{}}
 	for _, name := range names {
 		l.add(name, f.views[name])
 	}
@@ -90,25 +91,25 @@ func (f *File) ReadInto(ctx context.Context, name string, offset []int, into *to
 	if v == nil {
 		return withLocation(f.set.location, fmt.Errorf("it has no tensor %q", name))
 	}
-	p := f.parts[v.block]
+	p := f.parts[v.Block]
 	return withLocation(p.location, attempt.InScope(func() error {
 		box := placement.Box{Offset: offset, Shape: into.Shape()}
 		if offset == nil {
 			box = placement.WholeBox(box.Shape)
 		}
-		if !fits(box, v.shape) {
-			return fmt.Errorf("tensor %q has shape %v, and so no part of shape %v at %v", name, v.shape, box.Shape, box.Offset)
+		if !fits(box, v.Shape) {
+			return fmt.Errorf("tensor %q has shape %v, and so no part of shape %v at %v", name, v.Shape, box.Shape, box.Offset)
 		}
 		if into.Numel() == 0 {
 			return nil
 		}
-		if v.strides == nil && v.block.crc == 0 && v.block.inline == nil && len(v.shape) > 0 {
-			return v.readRows(ctx, p.r, box, into.Detach())
+		if v.Strides == nil && v.Block.CRC == 0 && v.Block.Inline == nil && len(v.Shape) > 0 {
+			return readRows(ctx, v, p.r, box, into.Detach())
 		}
-		if err := v.block.load(ctx, p.r); err != nil {
+		if err := v.Block.Load(ctx, p.r); err != nil {
 			return err
 		}
-		into.Detach().CopyInPlace(box.Of(v.tensor))
+		into.Detach().CopyInPlace(box.Of(v.Tensor))
 		return nil
 	}))
 }
@@ -126,19 +127,19 @@ func fits(box placement.Box, shape []int) bool {
 }
 
 // readRows is for a view that is its whole block, in row-major order.
-func (v *view) readRows(ctx context.Context, r io.ReaderAt, box placement.Box, into *torch.Tensor) error {
-	rowBytes := v.block.size / int64(v.shape[0])
-	atOnce := int(max(1, chunk/rowBytes))
+func readRows(ctx context.Context, v *tensorfile.View, r io.ReaderAt, box placement.Box, into *torch.Tensor) error {
+	rowBytes := v.Block.Size / int64(v.Shape[0])
+	atOnce := int(max(1, tensorfile.Chunk/rowBytes))
 	for done := 0; done < box.Shape[0]; done += atOnce {
 		rows := min(atOnce, box.Shape[0]-done)
-		slab := block{name: v.block.name, dtype: v.block.dtype, start: v.block.start + int64(box.Offset[0]+done)*rowBytes, size: int64(rows) * rowBytes}
-		slab.views = []*view{{block: &slab, shape: slices.Concat([]int{rows}, v.shape[1:])}}
+		slab := tensorfile.Block{Name: v.Block.Name, DType: v.Block.DType, Start: v.Block.Start + int64(box.Offset[0]+done)*rowBytes, Size: int64(rows) * rowBytes}
+		slab.Views = []*tensorfile.View{{Block: &slab, Shape: slices.Concat([]int{rows}, v.Shape[1:])}}
 		wanted := placement.Box{Offset: slices.Concat([]int{0}, box.Offset[1:]), Shape: slices.Concat([]int{rows}, box.Shape[1:])}
 		err := attempt.InScope(func() error {
-			if err := slab.load(ctx, r); err != nil {
+			if err := slab.Load(ctx, r); err != nil {
 				return err
 			}
-			into.Narrow(0, done, rows).CopyInPlace(wanted.Of(slab.views[0].tensor))
+			into.Narrow(0, done, rows).CopyInPlace(wanted.Of(slab.Views[0].Tensor))
 			return nil
 		})
 		if err != nil {
@@ -198,10 +199,10 @@ func (f *File) rehearse(ctx context.Context, model any, own map[string]*torch.Te
 		case !tied:
 			first[target] = stored.Name
 			names = append(names, stored.Name)
-		case f.views[earlier].identity() != f.views[stored.Name].identity():
+		case f.views[earlier].Identity() != f.views[stored.Name].Identity():
 			// The file has two copies of what the model ties, which must be equal.
 			for _, name := range []string{earlier, stored.Name} {
-				dict[name] = torch.Empty(stored.Shape, f.views[name].block.dtype)
+				dict[name] = torch.Empty(stored.Shape, f.views[name].Block.DType)
 				if err := f.ReadInto(ctx, name, nil, dict[name]); err != nil {
 					return nil, err
 				}

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/gallop-ml/gallop/internal/pickle"
+	"github.com/gallop-ml/gallop/internal/tensorfile"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -75,18 +76,18 @@ func checkGlobals(p pickle.Pickle) error {
 		if state, ok := object.State.(*pickle.Dict); ok && !seen[state] {
 			seen[state] = true
 			if slices.Contains(state.Items, any("_modules")) {
-				return unsupported("it holds a pickled whole model (%q), which needs Python's code: %s", nameOf(object.Func), resaveAdvice)
+				return tensorfile.Unsupported("it holds a pickled whole model (%q), which needs Python's code: %s", nameOf(object.Func), resaveAdvice)
 			}
 		}
 	}
 	switch name := nameOf(p.Globals[at]); name {
 	case "torch._utils._rebuild_sparse_tensor":
-		return unsupported("it holds a sparse tensor: in Python, save its to_dense()")
+		return tensorfile.Unsupported("it holds a sparse tensor: in Python, save its to_dense()")
 	case "torch._utils._rebuild_qtensor":
-		return unsupported("it holds a quantized tensor: in Python, save its dequantize()")
+		return tensorfile.Unsupported("it holds a quantized tensor: in Python, save its dequantize()")
 	case "torch._utils._rebuild_meta_tensor_no_storage":
-		return unsupported("it holds a tensor of the meta device, which has no elements")
+		return tensorfile.Unsupported("it holds a tensor of the meta device, which has no elements")
 	default:
-		return unsupported("its pickle needs Python's %q, which is not on the allow-list: in Python, save only tensors, numbers, strings, lists and dicts", name)
+		return tensorfile.Unsupported("its pickle needs Python's %q, which is not on the allow-list: in Python, save only tensors, numbers, strings, lists and dicts", name)
 	}
 }

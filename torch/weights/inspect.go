@@ -3,6 +3,7 @@ package weights
 import (
 	"context"
 
+	"github.com/gallop-ml/gallop/internal/tensorfile"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -39,10 +40,10 @@ func Inspect(ctx context.Context, location string) (Info, error) {
 			info.Shards = append(info.Shards, p.location)
 		}
 	}
-	l := lister{first: map[sameView]string{}}
+	l := lister{first: map[tensorfile.SameView]string{}}
 	l.add("", s.root)
-	if l.spent > maxHeader {
-		return Info{}, withLocation(s.location, overLimit("its names are oversized: the limit is %d bytes in all", maxHeader))
+	if l.spent > tensorfile.MaxHeader {
+		return Info{}, withLocation(s.location, tensorfile.OverLimit("its names are oversized: the limit is %d bytes in all", tensorfile.MaxHeader))
 	}
 	info.Tensors = l.tensors
 	return info, nil
@@ -50,24 +51,24 @@ func Inspect(ctx context.Context, location string) (Info, error) {
 
 type lister struct {
 	tensors []TensorInfo
-	first   map[sameView]string
+	first   map[tensorfile.SameView]string
 	spent   int // each name repeats the keys above it
 }
 
 func (l *lister) add(path string, value any) {
-	if v, ok := value.(*view); ok {
-		key := v.identity()
+	if v, ok := value.(*tensorfile.View); ok {
+		key := v.Identity()
 		first, tied := l.first[key]
 		if !tied {
 			l.first[key] = path
 		}
-		l.tensors = append(l.tensors, TensorInfo{path, v.block.dtype, v.shape, first})
+		l.tensors = append(l.tensors, TensorInfo{path, v.Block.DType, v.Shape, first})
 	}
 	for key, item := range children(value) {
 		switch item.(type) {
-		case *view, []any, Tuple, map[string]any, map[any]any:
+		case *tensorfile.View, []any, Tuple, map[string]any, map[any]any:
 			inner := childPath(path, key)
-			if l.spent += len(inner); l.spent > maxHeader {
+			if l.spent += len(inner); l.spent > tensorfile.MaxHeader {
 				return
 			}
 			l.add(inner, item)
@@ -85,10 +86,10 @@ func Verify(ctx context.Context, location string) error {
 	defer s.close()
 	for _, p := range s.parts {
 		for _, b := range p.blocks {
-			if b.crc == 0 && b.dtype != torch.Bool {
+			if b.CRC == 0 && b.DType != torch.Bool {
 				continue
 			}
-			if err := b.read(ctx, p.r, 0, nil); err != nil {
+			if err := b.Read(ctx, p.r, 0, nil); err != nil {
 				return withLocation(p.location, err)
 			}
 		}

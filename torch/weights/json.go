@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"unicode/utf8"
+
+	"github.com/gallop-ml/gallop/internal/tensorfile"
 )
 
 // checkJSON refuses text that is not one JSON value within the limits.
@@ -19,15 +21,15 @@ func checkJSON(what string, data []byte) error {
 			quoted = !quoted
 		case quoted:
 		case c == '[' || c == '{':
-			if depth++; depth > maxDepth {
-				return tooDeep()
+			if depth++; depth > tensorfile.MaxDepth {
+				return tensorfile.TooDeep()
 			}
 		case c == ']' || c == '}':
 			depth--
 		}
 	}
 	if !utf8.Valid(data) {
-		return damaged("%s is not UTF-8", what)
+		return tensorfile.Damaged("%s is not UTF-8", what)
 	}
 	if json.Valid(data) {
 		return nil
@@ -35,11 +37,11 @@ func checkJSON(what string, data []byte) error {
 	err := json.Unmarshal(data, new(struct{}))
 	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
 		if syntax.Offset >= int64(len(data)) && depth > 0 {
-			return truncated("%s ends in the middle of its JSON", what)
+			return tensorfile.Truncated("%s ends in the middle of its JSON", what)
 		}
 		err = fmt.Errorf("%w at byte %d", err, syntax.Offset)
 	}
-	return damaged("%s is not JSON: %v", what, err)
+	return tensorfile.Damaged("%s is not JSON: %v", what, err)
 }
 
 // eachMember calls f for the members of an object in valid JSON. Unlike json.Unmarshal it keeps the
@@ -47,7 +49,7 @@ func checkJSON(what string, data []byte) error {
 func eachMember(what string, data []byte, f func(key string, value json.RawMessage) error) error {
 	decoder := json.NewDecoder(bytes.NewReader(data))
 	if first, _ := decoder.Token(); first != json.Delim('{') {
-		return damaged("%s is not a JSON object", what)
+		return tensorfile.Damaged("%s is not a JSON object", what)
 	}
 	seen := map[string]bool{}
 	for decoder.More() {
@@ -55,10 +57,10 @@ func eachMember(what string, data []byte, f func(key string, value json.RawMessa
 		key, _ := token.(string)
 		var value json.RawMessage
 		if err := errors.Join(err, decoder.Decode(&value)); err != nil {
-			return damaged("%s is not JSON: %v", what, err)
+			return tensorfile.Damaged("%s is not JSON: %v", what, err)
 		}
 		if seen[key] {
-			return damaged("%s has %.200q twice", what, key)
+			return tensorfile.Damaged("%s has %.200q twice", what, key)
 		}
 		seen[key] = true
 		if err := f(key, value); err != nil {

@@ -6,6 +6,7 @@ import (
 	"io"
 
 	"github.com/gallop-ml/gallop/internal/attempt"
+	"github.com/gallop-ml/gallop/internal/tensorfile"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -54,7 +55,7 @@ func LoadValue(ctx context.Context, location string) (any, error) {
 }
 
 func (s *fileSet) stateDict(ctx context.Context) (map[string]*torch.Tensor, error) {
-	if _, err := flat[*view](s.root); err != nil {
+	if _, err := flat[*tensorfile.View](s.root); err != nil {
 		return nil, withLocation(s.location, fmt.Errorf("%w: use LoadValue and StateDict", err))
 	}
 	value, err := s.load(ctx)
@@ -72,7 +73,7 @@ func (s *fileSet) load(ctx context.Context) (value any, err error) {
 			for _, p := range s.parts {
 				at = p.location
 				for _, b := range p.blocks {
-					if err = b.load(ctx, p.r); err != nil {
+					if err = b.Load(ctx, p.r); err != nil {
 						return nil
 					}
 				}

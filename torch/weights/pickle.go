@@ -9,6 +9,7 @@ import (
 	"strconv"
 
 	"github.com/gallop-ml/gallop/internal/pickle"
+	"github.com/gallop-ml/gallop/internal/tensorfile"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -35,10 +36,10 @@ func call(module, name string, args ...any) *pickle.Object {
 }
 
 func (p *pickler) value(v reflect.Value, path string, depth int) (any, error) {
-	if depth > maxDepth {
-		return nil, tooDeep()
+	if depth > tensorfile.MaxDepth {
+		return nil, tensorfile.TooDeep()
 	}
-	if p.count++; p.count > maxValues {
+	if p.count++; p.count > tensorfile.MaxValues {
 		return nil, tooManyValues()
 	}
 	if v.Kind() == reflect.Interface {

@@ -8,11 +8,12 @@ import (
 	"strings"
 
 	"github.com/gallop-ml/gallop/internal/pickle"
+	"github.com/gallop-ml/gallop/internal/tensorfile"
 	"github.com/gallop-ml/gallop/torch"
 )
 
 // tensor reads a call of one of the functions that rebuild a tensor.
-func (u *unpickler) tensor(o *pickle.Object) *view {
+func (u *unpickler) tensor(o *pickle.Object) *tensorfile.View {
 	switch nameOf(o.Func) {
 	case "torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state":
 		return u.wrapped(arg[*pickle.Object](u, o.Args, 0))
@@ -23,7 +24,7 @@ func (u *unpickler) tensor(o *pickle.Object) *view {
 	case "torch._utils._rebuild_tensor_v3":
 		dtype, ok := dtypeNamed(arg[pickle.Global](u, o.Args, 6))
 		if !ok {
-			u.fail(damaged("a tensor has no dtype"))
+			u.fail(tensorfile.Damaged("a tensor has no dtype"))
 		}
 		return u.strided(o.Args, dtype, 7)
 	case "numpy._core.multiarray._reconstruct":
@@ -35,58 +36,58 @@ func (u *unpickler) tensor(o *pickle.Object) *view {
 }
 
 func noData(called pickle.Global) error {
-	return unsupported("its pickle calls %s, which gives no data that can be read", nameOf(called))
+	return tensorfile.Unsupported("its pickle calls %s, which gives no data that can be read", nameOf(called))
 }
 
 // wrapped reads the plain tensor inside a parameter or the like.
-func (u *unpickler) wrapped(o *pickle.Object) *view {
+func (u *unpickler) wrapped(o *pickle.Object) *tensorfile.View {
 	if u.err == nil && !strings.HasPrefix(nameOf(o.Func), "torch._utils._rebuild_tensor") {
-		u.fail(unsupported("a parameter holds %s, and not a plain tensor", nameOf(o.Func)))
+		u.fail(tensorfile.Unsupported("a parameter holds %s, and not a plain tensor", nameOf(o.Func)))
 	}
 	if u.err != nil {
 		return nil
 	}
-	return u.object(o).(*view)
+	return u.object(o).(*tensorfile.View)
 }
 
 // strided reads (storage, offset, shape, strides, ...), with any lazy flags at position flagsAt.
-func (u *unpickler) strided(args pickle.Tuple, dtype torch.DType, flagsAt int) *view {
+func (u *unpickler) strided(args pickle.Tuple, dtype torch.DType, flagsAt int) *tensorfile.View {
 	id, _ := arg[pickle.Persistent](u, args, 0).ID.(pickle.Tuple)
-	v := &view{block: u.storage(id, dtype), offset: arg[int](u, args, 1), shape: u.sizes(args, 2), strides: u.sizes(args, 3)}
+	v := &tensorfile.View{Block: u.storage(id, dtype), Offset: arg[int](u, args, 1), Shape: u.sizes(args, 2), Strides: u.sizes(args, 3)}
 	if u.err != nil {
 		return nil
 	}
 	if flagsAt < len(args) && args[flagsAt] != nil {
 		flags, _ := u.value(args[flagsAt]).(map[string]any)
-		v.conj, v.neg = flags["conj"] == true, flags["neg"] == true
+		v.Conj, v.Neg = flags["conj"] == true, flags["neg"] == true
 	}
-	if _, err := byteSize(v.block.dtype, v.shape); err != nil {
-		u.fail(fmt.Errorf("a tensor in %s: %w", v.block.name, err))
+	if _, err := tensorfile.ByteSize(v.Block.DType, v.Shape); err != nil {
+		u.fail(fmt.Errorf("a tensor in %s: %w", v.Block.Name, err))
 		return nil
 	}
-	fits := v.offset >= 0 && len(v.strides) == len(v.shape) && (!v.conj || v.block.dtype.IsComplex())
+	fits := v.Offset >= 0 && len(v.Strides) == len(v.Shape) && (!v.Conj || v.Block.DType.IsComplex())
 	if fits {
-		_, _, fits = v.span()
+		_, _, fits = v.Span()
 	}
 	if !fits {
-		u.fail(damaged("a tensor of shape %v, strides %v and offset %d does not fit the %d bytes of %s", v.shape, v.strides, v.offset, v.block.size, v.block.name))
+		u.fail(tensorfile.Damaged("a tensor of shape %v, strides %v and offset %d does not fit the %d bytes of %s", v.Shape, v.Strides, v.Offset, v.Block.Size, v.Block.Name))
 		return nil
 	}
-	v.block.views = append(v.block.views, v)
+	v.Block.Views = append(v.Block.Views, v)
 	return v
 }
 
 func (u *unpickler) sizes(args pickle.Tuple, at int) []int {
 	tuple := arg[pickle.Tuple](u, args, at)
-	if len(tuple) > maxDims {
-		u.fail(overLimit("a tensor has %d dimensions, and the limit is %d", len(tuple), maxDims))
+	if len(tuple) > tensorfile.MaxDims {
+		u.fail(tensorfile.OverLimit("a tensor has %d dimensions, and the limit is %d", len(tuple), tensorfile.MaxDims))
 		return nil
 	}
 	u.spend(64 * len(tuple))
 	sizes := make([]int, len(tuple))
 	for i := range sizes {
-		if sizes[i] = arg[int](u, tuple, i); sizes[i] < 0 || sizes[i] > maxBytes {
-			u.fail(damaged("a tensor has a size or stride of %d", sizes[i]))
+		if sizes[i] = arg[int](u, tuple, i); sizes[i] < 0 || sizes[i] > tensorfile.MaxBytes {
+			u.fail(tensorfile.Damaged("a tensor has a size or stride of %d", sizes[i]))
 		}
 	}
 	return sizes
@@ -94,7 +95,7 @@ func (u *unpickler) sizes(args pickle.Tuple, at int) []int {
 
 // storage reads ("storage", class, key, device, count). An untyped one counts bytes, and its tensors
 // give the dtype.
-func (u *unpickler) storage(id pickle.Tuple, dtype torch.DType) *block {
+func (u *unpickler) storage(id pickle.Tuple, dtype torch.DType) *tensorfile.Block {
 	kind := arg[string](u, id, 0)
 	class := arg[pickle.Global](u, id, 1)
 	key := arg[string](u, id, 2)
@@ -107,7 +108,7 @@ func (u *unpickler) storage(id pickle.Tuple, dtype torch.DType) *block {
 		dtype = unit
 	}
 	if kind != "storage" || unit == 0 {
-		u.fail(damaged("a tensor has no storage"))
+		u.fail(tensorfile.Damaged("a tensor has no storage"))
 	}
 	if !u.spend(len(key)) {
 		return nil
@@ -117,17 +118,17 @@ func (u *unpickler) storage(id pickle.Tuple, dtype torch.DType) *block {
 		if b, u.err = u.record("data/" + key); u.err != nil {
 			return nil
 		}
-		b.dtype = dtype
+		b.DType = dtype
 		u.records[key] = b
 		u.blocks = append(u.blocks, b)
 	}
 	switch width := int64(unit.Size()); {
-	case b.size%width != 0 || b.size/width != int64(count):
-		u.fail(damaged("%s has %d bytes, but should hold %d elements of %v", b.name, b.size, count, unit))
-	case b.dtype != dtype && b.size > 0:
-		u.fail(unsupported("%s is used as both %v and %v", b.name, b.dtype, dtype))
-	case b.dtype != dtype: // torch.save allows this of empty storages
-		b = &block{name: b.name, dtype: dtype, inline: []byte{}}
+	case b.Size%width != 0 || b.Size/width != int64(count):
+		u.fail(tensorfile.Damaged("%s has %d bytes, but should hold %d elements of %v", b.Name, b.Size, count, unit))
+	case b.DType != dtype && b.Size > 0:
+		u.fail(tensorfile.Unsupported("%s is used as both %v and %v", b.Name, b.DType, dtype))
+	case b.DType != dtype: // torch.save allows this of empty storages
+		b = &tensorfile.Block{Name: b.Name, DType: dtype, Inline: []byte{}}
 		u.blocks = append(u.blocks, b)
 	}
 	return b
@@ -146,32 +147,32 @@ func (u *unpickler) numpyDType(o *pickle.Object) torch.DType {
 	state, _ := o.State.(pickle.Tuple)
 	code, order := arg[string](u, o.Args, 0), arg[string](u, state, 1)
 	if numpyDTypes[code] == 0 || order == ">" {
-		u.fail(unsupported("it holds NumPy data of type %.20q, which is no tensor's", order+code))
+		u.fail(tensorfile.Unsupported("it holds NumPy data of type %.20q, which is no tensor's", order+code))
 	}
 	return numpyDTypes[code]
 }
 
 // numpyArray reads an array, whose state is (version, shape, dtype, is column-major, bytes).
-func (u *unpickler) numpyArray(o *pickle.Object) *view {
+func (u *unpickler) numpyArray(o *pickle.Object) *tensorfile.View {
 	state, _ := o.State.(pickle.Tuple)
 	shape, dtype := u.sizes(state, 1), u.numpyDType(arg[*pickle.Object](u, state, 2))
 	columnMajor, data := arg[bool](u, state, 3), u.bytes(state, 4)
-	if size, err := byteSize(dtype, shape); err != nil || size != int64(len(data)) {
-		u.fail(damaged("a NumPy array of %v%v has %d bytes", dtype, shape, len(data)))
+	if size, err := tensorfile.ByteSize(dtype, shape); err != nil || size != int64(len(data)) {
+		u.fail(tensorfile.Damaged("a NumPy array of %v%v has %d bytes", dtype, shape, len(data)))
 	}
 	if u.err != nil {
 		return nil
 	}
-	b := &block{name: "a NumPy array", dtype: dtype, size: int64(len(data)), inline: data}
-	v := &view{block: b, shape: shape}
+	b := &tensorfile.Block{Name: "a NumPy array", DType: dtype, Size: int64(len(data)), Inline: data}
+	v := &tensorfile.View{Block: b, Shape: shape}
 	if columnMajor {
 		stride := 1
 		for _, n := range shape {
-			v.strides = append(v.strides, stride)
+			v.Strides = append(v.Strides, stride)
 			stride *= n
 		}
 	}
-	b.views = []*view{v}
+	b.Views = []*tensorfile.View{v}
 	u.blocks = append(u.blocks, b)
 	return v
 }
@@ -179,7 +180,7 @@ func (u *unpickler) numpyArray(o *pickle.Object) *view {
 func (u *unpickler) numpyScalar(args pickle.Tuple) any {
 	dtype, data := u.numpyDType(arg[*pickle.Object](u, args, 0)), u.bytes(args, 1)
 	if len(data) != dtype.Size() {
-		u.fail(damaged("a NumPy number of %v has %d bytes", dtype, len(data)))
+		u.fail(tensorfile.Damaged("a NumPy number of %v has %d bytes", dtype, len(data)))
 	}
 	if u.err != nil {
 		return nil
@@ -202,9 +203,9 @@ func (u *unpickler) numpyScalar(args pickle.Tuple) any {
 		}
 		return int(word)
 	default: // Go has no such number, or it is rare: a tensor holds it
-		b := &block{name: "a NumPy number", dtype: dtype, size: int64(len(data)), inline: data}
-		b.views = []*view{{block: b, shape: []int{}}}
+		b := &tensorfile.Block{Name: "a NumPy number", DType: dtype, Size: int64(len(data)), Inline: data}
+		b.Views = []*tensorfile.View{{Block: b, Shape: []int{}}}
 		u.blocks = append(u.blocks, b)
-		return b.views[0]
+		return b.Views[0]
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"unicode/utf8"
 
+	"github.com/gallop-ml/gallop/internal/tensorfile"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -64,8 +65,8 @@ func safetensorsWriter(ctx context.Context, list []*source, metadata map[string]
 	for len(header)%8 != 0 {
 		header = append(header, ' ')
 	}
-	if len(header)-8 > maxHeader {
-		return nil, overLimit("the header would be oversized: %d bytes, and the limit is %d", len(header)-8, maxHeader)
+	if len(header)-8 > tensorfile.MaxHeader {
+		return nil, tensorfile.OverLimit("the header would be oversized: %d bytes, and the limit is %d", len(header)-8, tensorfile.MaxHeader)
 	}
 	binary.LittleEndian.PutUint64(header, uint64(len(header)-8))
 	return func(w io.Writer) error {
@@ -110,13 +111,13 @@ func metadataWithTies(list []*source, metadata map[string]string) (map[string]st
 
 func parseSafetensors(r io.ReaderAt, size int64, length uint64) (*contents, error) {
 	switch {
-	case length > maxHeader:
-		return nil, overLimit("its header is oversized: %d bytes, and the limit is %d", length, maxHeader)
+	case length > tensorfile.MaxHeader:
+		return nil, tensorfile.OverLimit("its header is oversized: %d bytes, and the limit is %d", length, tensorfile.MaxHeader)
 	case int64(length) > size-8:
-		return nil, truncated("its header needs %d bytes, and it has %d", length+8, size)
+		return nil, tensorfile.Truncated("its header needs %d bytes, and it has %d", length+8, size)
 	}
 	header := make([]byte, length)
-	if err := readAt(r, header, 8); err != nil {
+	if err := tensorfile.ReadAt(r, header, 8); err != nil {
 		return nil, err
 	}
 	if err := checkJSON("its header", header); err != nil {
@@ -133,26 +134,26 @@ func parseSafetensors(r io.ReaderAt, size int64, length uint64) (*contents, erro
 		if err != nil {
 			return fmt.Errorf("tensor %.200q: %w", name, err)
 		}
-		b.name = fmt.Sprintf("tensor %.200q", name)
-		views[name] = b.views[0]
+		b.Name = fmt.Sprintf("tensor %.200q", name)
+		views[name] = b.Views[0]
 		c.blocks = append(c.blocks, b)
 		return nil
 	})
 	if err != nil {
 		return nil, err
 	}
-	sortBlocks(c.blocks)
+	tensorfile.SortBlocks(c.blocks)
 	for _, b := range c.blocks {
-		if b.start != end {
-			return nil, damaged("%s starts at byte %d, but what is before it ends at %d", b.name, b.start, end)
+		if b.Start != end {
+			return nil, tensorfile.Damaged("%s starts at byte %d, but what is before it ends at %d", b.Name, b.Start, end)
 		}
-		end += b.size
+		end += b.Size
 	}
 	switch {
 	case end > size:
-		return nil, truncated("its tensors need %d bytes, and it has %d", end, size)
+		return nil, tensorfile.Truncated("its tensors need %d bytes, and it has %d", end, size)
 	case end < size:
-		return nil, damaged("it is oversized: %d bytes follow its last tensor", size-end)
+		return nil, tensorfile.Damaged("it is oversized: %d bytes follow its last tensor", size-end)
 	}
 	restoreTies(views, c.metadata)
 	c.root = views
@@ -166,14 +167,14 @@ func parseMetadata(object json.RawMessage, metadata map[string]string) error {
 	return eachMember("its metadata", object, func(key string, value json.RawMessage) error {
 		text, ok := stringOf(value)
 		if !ok {
-			return damaged("its metadata under %.200q is not a string", key)
+			return tensorfile.Damaged("its metadata under %.200q is not a string", key)
 		}
 		metadata[key] = text
 		return nil
 	})
 }
 
-func parseEntry(object json.RawMessage, dataStart int64) (*block, error) {
+func parseEntry(object json.RawMessage, dataStart int64) (*tensorfile.Block, error) {
 	fields := map[string]json.RawMessage{}
 	err := eachMember("its entry", object, func(key string, value json.RawMessage) error {
 		fields[key] = value
@@ -186,28 +187,28 @@ func parseEntry(object json.RawMessage, dataStart int64) (*block, error) {
 	shape, hasShape := intsOf(fields["shape"])
 	offsets, _ := intsOf(fields["data_offsets"])
 	if !hasName || !hasShape || len(offsets) != 2 {
-		return nil, damaged("its entry needs a dtype, a shape and two data_offsets, but is %.200q", []byte(object))
+		return nil, tensorfile.Damaged("its entry needs a dtype, a shape and two data_offsets, but is %.200q", []byte(object))
 	}
 	rank := slices.IndexFunc(safeDTypes, func(d safeDType) bool { return d.name == name })
 	if rank < 0 {
-		return nil, unsupported("PyTorch has no dtype %.40q", name)
+		return nil, tensorfile.Unsupported("PyTorch has no dtype %.40q", name)
 	}
 	dtype := safeDTypes[rank].dtype
 	if dtype == torch.Float4E2M1FNX2 {
 		if len(shape) == 0 || shape[len(shape)-1]%2 != 0 {
-			return nil, unsupported("PyTorch needs an even last dimension for F4")
+			return nil, tensorfile.Unsupported("PyTorch needs an even last dimension for F4")
 		}
 		shape[len(shape)-1] /= 2
 	}
-	size, err := byteSize(dtype, shape)
+	size, err := tensorfile.ByteSize(dtype, shape)
 	if err != nil {
 		return nil, err
 	}
-	if from, to := int64(offsets[0]), int64(offsets[1]); from < 0 || from > maxBytes || to != from+size {
-		return nil, damaged("%v%v needs %d bytes, but its data_offsets are %v", dtype, shape, size, offsets)
+	if from, to := int64(offsets[0]), int64(offsets[1]); from < 0 || from > tensorfile.MaxBytes || to != from+size {
+		return nil, tensorfile.Damaged("%v%v needs %d bytes, but its data_offsets are %v", dtype, shape, size, offsets)
 	}
-	b := &block{dtype: dtype, start: dataStart + int64(offsets[0]), size: size}
-	b.views = []*view{{block: b, shape: shape}}
+	b := &tensorfile.Block{DType: dtype, Start: dataStart + int64(offsets[0]), Size: size}
+	b.Views = []*tensorfile.View{{Block: b, Shape: shape}}
 	return b, nil
 }
 

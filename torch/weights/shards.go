@@ -15,6 +15,7 @@ import (
 	"strings"
 
 	"github.com/gallop-ml/gallop/internal/storage"
+	"github.com/gallop-ml/gallop/internal/tensorfile"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -35,11 +36,11 @@ func readIndex(ctx context.Context, folder storage.Folder, name string) (*index,
 		return nil, err
 	}
 	defer file.Close()
-	if file.Size() > maxHeader {
-		return nil, overLimit("the index is oversized: %d bytes, and the limit is %d", file.Size(), maxHeader)
+	if file.Size() > tensorfile.MaxHeader {
+		return nil, tensorfile.OverLimit("the index is oversized: %d bytes, and the limit is %d", file.Size(), tensorfile.MaxHeader)
 	}
 	data := make([]byte, file.Size())
-	if err := readAt(file, data, 0); err != nil {
+	if err := tensorfile.ReadAt(file, data, 0); err != nil {
 		return nil, err
 	}
 	return parseIndex(data)
@@ -60,7 +61,7 @@ func parseIndex(data []byte) (*index, error) {
 				shard = strings.TrimPrefix(shard, "./")
 				x.shardOf[name] = shard
 				if shard == "" || storage.CheckName(shard) != nil {
-					return damaged("the shard of %.200q is %.200q, which is not a file in the index's folder", name, []byte(value))
+					return tensorfile.Damaged("the shard of %.200q is %.200q, which is not a file in the index's folder", name, []byte(value))
 				}
 				return nil
 			})
@@ -75,7 +76,7 @@ func parseIndex(data []byte) (*index, error) {
 		return nil
 	})
 	if err == nil && x.shardOf == nil {
-		err = unsupported(`it is JSON, but not an index of shards: it has no "weight_map"`)
+		err = tensorfile.Unsupported(`it is JSON, but not an index of shards: it has no "weight_map"`)
 	}
 	return x, err
 }
@@ -94,7 +95,7 @@ func (s *fileSet) openShards(ctx context.Context, folder storage.Folder, name st
 		beside := path.Join(path.Dir(name), shard)
 		file, err := folder.Open(ctx, beside)
 		if errors.Is(err, fs.ErrNotExist) {
-			return damaged("its shard %q is missing", folder.Location(beside))
+			return tensorfile.Damaged("its shard %q is missing", folder.Location(beside))
 		} else if err != nil {
 			return err
 		}
@@ -102,13 +103,13 @@ func (s *fileSet) openShards(ctx context.Context, folder storage.Folder, name st
 		if err != nil {
 			return err
 		}
-		views, err := flat[*view](p.root)
+		views, err := flat[*tensorfile.View](p.root)
 		if err != nil {
-			return damaged("in its shard %q: %v", shard, err)
+			return tensorfile.Damaged("in its shard %q: %v", shard, err)
 		}
 		for _, name := range slices.Sorted(maps.Keys(views)) {
 			if other, ok := foundIn[name]; ok {
-				return damaged("tensor %.200q is in both %q and %q", name, other, shard)
+				return tensorfile.Damaged("tensor %.200q is in both %q and %q", name, other, shard)
 			}
 			all[name] = views[name]
 			foundIn[name] = shard
@@ -117,7 +118,7 @@ func (s *fileSet) openShards(ctx context.Context, folder storage.Folder, name st
 	}
 	for _, name := range slices.Sorted(maps.Keys(x.shardOf)) {
 		if foundIn[name] != x.shardOf[name] {
-			return damaged("it lists tensor %.200q in %q, which does not have it", name, x.shardOf[name])
+			return tensorfile.Damaged("it lists tensor %.200q in %q, which does not have it", name, x.shardOf[name])
 		}
 	}
 	maps.Copy(s.metadata, x.metadata)

@@ -12,11 +12,9 @@ import (
 
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/internal/placement"
+	"github.com/gallop-ml/gallop/internal/tensorfile"
 	"github.com/gallop-ml/gallop/torch"
 )
-
-// chunk is the most bytes read or written between two looks at the context.
-const chunk = 8 << 20
 
 var (
 	viewIdentity = native.NewFunc("views.identity")
@@ -56,11 +54,11 @@ func (s *sources) add(name string, t *torch.Tensor) (*source, error) {
 			refusal = errors.New("it is on the meta device, and has no elements")
 		case placement.ShareOf(t).Placement != nil:
 			refusal = errors.New("this rank has only a part of it: on every rank, call acc.SaveModel")
-		case t.Dim() > maxDims:
-			refusal = overLimit("it has %d dimensions, and the limit is %d", t.Dim(), maxDims)
+		case t.Dim() > tensorfile.MaxDims:
+			refusal = tensorfile.OverLimit("it has %d dimensions, and the limit is %d", t.Dim(), tensorfile.MaxDims)
 		default:
 			fresh.dtype, fresh.shape = t.DType(), t.Shape()
-			fresh.size, refusal = byteSize(fresh.dtype, fresh.shape)
+			fresh.size, refusal = tensorfile.ByteSize(fresh.dtype, fresh.shape)
 			view = fmt.Sprint(viewIdentity.Call(t), fresh.dtype, fresh.shape, t.Strides())
 		}
 	})
@@ -129,7 +127,7 @@ func (s *source) writeTo(ctx context.Context, w io.Writer) error {
 				if int64(len(data)) != s.size {
 					writeErr = fmt.Errorf("tensor %q changed size while it was saved", s.name)
 				}
-				for part := range slices.Chunk(data, chunk) {
+				for part := range slices.Chunk(data, tensorfile.Chunk) {
 					if writeErr == nil {
 						writeErr = context.Cause(ctx)
 					}

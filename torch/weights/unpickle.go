@@ -7,30 +7,31 @@ import (
 	"strconv"
 
 	"github.com/gallop-ml/gallop/internal/pickle"
+	"github.com/gallop-ml/gallop/internal/tensorfile"
 	"github.com/gallop-ml/gallop/torch"
 )
 
 // unpickler turns a decoded pickle into Go values. It keeps its first error, and its methods return
 // harmless values after one.
 type unpickler struct {
-	record  func(name string) (*block, error)
-	records map[string]*block
-	views   map[*pickle.Object]*view
-	blocks  []*block
+	record  func(name string) (*tensorfile.Block, error)
+	records map[string]*tensorfile.Block
+	views   map[*pickle.Object]*tensorfile.View
+	blocks  []*tensorfile.Block
 	depth   int
 	spent   int // a few instructions that refer to one another can unfold into any number of values
 	err     error
 }
 
-func unpickle(data []byte, record func(name string) (*block, error)) (*contents, error) {
-	p, err := pickle.Decode(data, maxValues)
+func unpickle(data []byte, record func(name string) (*tensorfile.Block, error)) (*contents, error) {
+	p, err := pickle.Decode(data, tensorfile.MaxValues)
 	if err := checkGlobals(p); err != nil { // first, since a foreign class may explain the other error
 		return nil, err
 	}
 	if err != nil {
 		return nil, pickleError(err)
 	}
-	u := unpickler{record: record, records: map[string]*block{}, views: map[*pickle.Object]*view{}}
+	u := unpickler{record: record, records: map[string]*tensorfile.Block{}, views: map[*pickle.Object]*tensorfile.View{}}
 	root := u.value(p.Value)
 	return &contents{format: TorchSave, root: root, blocks: u.blocks}, u.err
 }
@@ -40,15 +41,15 @@ func pickleError(err error) error {
 	case errors.Is(err, pickle.ErrTooLong):
 		return tooManyValues()
 	case errors.Is(err, pickle.ErrProtocol):
-		return unsupported("%v: in Python, save it again with the default pickle_protocol", err)
+		return tensorfile.Unsupported("%v: in Python, save it again with the default pickle_protocol", err)
 	case errors.Is(err, io.ErrUnexpectedEOF):
-		return truncated("its pickle ends early")
+		return tensorfile.Truncated("its pickle ends early")
 	}
-	return damaged("its pickle is corrupt %v", err)
+	return tensorfile.Damaged("its pickle is corrupt %v", err)
 }
 
 func tooManyValues() error {
-	return overLimit("the pickle is oversized: the limit is %d instructions or values; use tensors for bulk data", maxValues)
+	return tensorfile.OverLimit("the pickle is oversized: the limit is %d instructions or values; use tensors for bulk data", tensorfile.MaxValues)
 }
 
 func (u *unpickler) fail(err error) {
@@ -59,15 +60,15 @@ func (u *unpickler) fail(err error) {
 
 // spend counts one value, and the time or memory that size bytes of it take.
 func (u *unpickler) spend(size int) bool {
-	if u.spent += 1 + size/64; u.spent > maxValues {
+	if u.spent += 1 + size/64; u.spent > tensorfile.MaxValues {
 		u.fail(tooManyValues())
 	}
 	return u.err == nil
 }
 
 func (u *unpickler) value(value any) any {
-	if u.depth++; u.depth > maxDepth+1 { // a leaf is no container
-		u.fail(tooDeep())
+	if u.depth++; u.depth > tensorfile.MaxDepth+1 { // a leaf is no container
+		u.fail(tensorfile.TooDeep())
 	}
 	defer func() { u.depth-- }()
 	if !u.spend(0) {
@@ -94,9 +95,9 @@ func (u *unpickler) value(value any) any {
 		if dtype, ok := dtypeNamed(v); ok {
 			return dtype
 		}
-		u.fail(unsupported("it holds the class or function %s as a value", nameOf(v)))
+		u.fail(tensorfile.Unsupported("it holds the class or function %s as a value", nameOf(v)))
 	default:
-		u.fail(unsupported("it holds a storage that is not in a tensor"))
+		u.fail(tensorfile.Unsupported("it holds a storage that is not in a tensor"))
 	}
 	return nil
 }
@@ -121,7 +122,7 @@ func (u *unpickler) dict(items []any) any {
 		case nil, bool, int, float64, torch.DType, torch.Device:
 			named = false
 		default:
-			u.fail(unsupported("a dict has a key of type %T: only strings and numbers can be read", key))
+			u.fail(tensorfile.Unsupported("a dict has a key of type %T: only strings and numbers can be read", key))
 			return nil
 		}
 	}
@@ -147,7 +148,7 @@ func arg[T any](u *unpickler, args pickle.Tuple, i int) (value T) {
 		value, ok = args[i].(T)
 	}
 	if !ok {
-		u.fail(damaged("its pickle has a call whose argument %d is not a %T", i+1, value))
+		u.fail(tensorfile.Damaged("its pickle has a call whose argument %d is not a %T", i+1, value))
 	}
 	return value
 }
@@ -204,7 +205,7 @@ func (u *unpickler) initialItems(args pickle.Tuple) (items []any) {
 		for i := range list.Items {
 			pair := arg[*pickle.List](u, list.Items, i)
 			if pair == nil || len(pair.Items) != 2 {
-				u.fail(damaged("its pickle has a dict that is not made of pairs"))
+				u.fail(tensorfile.Damaged("its pickle has a dict that is not made of pairs"))
 				return nil
 			}
 			items = append(items, pair.Items...)
@@ -232,14 +233,14 @@ func (u *unpickler) bytes(args pickle.Tuple, i int) []byte {
 			return data
 		}
 	}
-	u.fail(damaged("its pickle has a call whose argument %d is not bytes", i+1))
+	u.fail(tensorfile.Damaged("its pickle has a call whose argument %d is not bytes", i+1))
 	return nil
 }
 
 func (u *unpickler) latin1(args pickle.Tuple) []byte {
 	text, encoding := arg[string](u, args, 0), arg[string](u, args, 1)
 	if encoding != "latin1" {
-		u.fail(unsupported("its pickle uses the codec %.40q", encoding))
+		u.fail(tensorfile.Unsupported("its pickle uses the codec %.40q", encoding))
 	}
 	if !u.spend(len(text)) {
 		return nil
@@ -247,7 +248,7 @@ func (u *unpickler) latin1(args pickle.Tuple) []byte {
 	data := make([]byte, 0, len(text))
 	for _, r := range text {
 		if r > 0xff {
-			u.fail(damaged("its pickle has bytes that are not Latin-1"))
+			u.fail(tensorfile.Damaged("its pickle has bytes that are not Latin-1"))
 			return nil
 		}
 		data = append(data, byte(r))

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gallop-ml/gallop/internal/tensorfile"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -43,7 +44,7 @@ func flat[T any](value any) (map[string]T, error) {
 
 func describe(value any) string {
 	switch v := value.(type) {
-	case *view, *torch.Tensor:
+	case *tensorfile.View, *torch.Tensor:
 		return "one tensor"
 	case []any, Tuple:
 		return "a list"
@@ -99,8 +100,8 @@ func childPath(path string, key any) string {
 // withTensors returns a copy of value with each loaded view's tensor in its place.
 func withTensors(value any) any {
 	switch v := value.(type) {
-	case *view:
-		return v.tensor
+	case *tensorfile.View:
+		return v.Tensor
 	case Tuple:
 		return Tuple(withTensors([]any(v)).([]any))
 	case []any:

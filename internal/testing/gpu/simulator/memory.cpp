@@ -182,8 +182,9 @@ at::Tensor hostView(const at::Tensor& tensor, c10::Stream stream) {
   const BlockPtr block = gpu_memory.blockAt(tensor.storage().data());
   TORCH_CHECK(block != nullptr, "this CUDA tensor has no memory on a simulated GPU");
   if (stream != block->home) block->used_elsewhere = true;
-  c10::DataPtr memory(block->data, new BlockPtr(block),
-                      [](void* kept) { delete static_cast<BlockPtr*>(kept); }, c10::kCPU);
+  c10::DataPtr memory(
+      block->data, new BlockPtr(block), [](void* kept) { delete static_cast<BlockPtr*>(kept); },
+      c10::kCPU);
   c10::Storage storage(c10::Storage::use_byte_size_t(), block->size, std::move(memory));
   const c10::InferenceMode ordinary(false);
   const at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
