@@ -73,7 +73,7 @@ func (s *Strategy) shard(ctx context.Context, model any) (*sharded, error) {
 		params := slices.DeleteFunc(nn.Parameters(model), s.isSharded)
 		buffers = slices.DeleteFunc(nn.Buffers(model), func(b torch.NamedTensor) bool { return slices.Contains(m.buffers, b.Tensor) })
 		flats = layOut(model, params, s.config.Units)
-		facts = slices.Concat([]comm.Fact{{Subject: "the strategy", Value: fmt.Sprintf("fsdp %+v", s.config)}}, factsOf("parameter", params), factsOf("buffer", buffers))
+		facts = slices.Concat([]comm.Fact{{Subject: "the strategy", Value: fmt.Sprintf("fsdp %+v", s.config)}}, factsOf("parameter", params), factsOf("buffer", buffers), archivesOf(model))
 	})
 	if err := (*comm.Group)(s.axes.Data).For("preparing a model").Agree(ctx, facts, err); err != nil {
 		return nil, err
@@ -154,6 +154,16 @@ func factsOf(kind string, tensors []torch.NamedTensor) (facts []comm.Fact) {
 			is = "deferred " + is
 		}
 		facts = append(facts, comm.Fact{Subject: fmt.Sprintf("%s %q", kind, t.Name), Value: is})
+	}
+	return facts
+}
+
+// archivesOf is for exported models, whose deferred parameters each rank reads from its own copy of a file.
+func archivesOf(model any) (facts []comm.Fact) {
+	for path, module := range nn.Modules(model) {
+		if exported, ok := module.(interface{ Checksum() uint32 }); ok {
+			facts = append(facts, comm.Fact{Subject: fmt.Sprintf("the archive of module %q", path), Value: fmt.Sprintf("checksum %08x", exported.Checksum())})
+		}
 	}
 	return facts
 }

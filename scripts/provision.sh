@@ -148,6 +148,14 @@ need_conda_reference() {
   export GALLOP_TEST_PYTHON=$libtorch/bin/python
 }
 
+# need_oldest_pytorch sets GALLOP_TEST_EXPORTER to a Python with the oldest supported PyTorch, whose
+# archives must load too. It also has timm and diffusers.
+need_oldest_pytorch() {
+  [[ -z ${GALLOP_TEST_EXPORTER:-} ]] || return 0
+  provide oldest conda_env python=3.13 'pytorch=2.10.0=cpu*' "${reference_packages[@]}" timm diffusers
+  export GALLOP_TEST_EXPORTER=$dev/oldest/bin/python
+}
+
 # need_cmake makes the command cmake run a CMake that finds Ninja.
 need_cmake() {
   provide cmake conda_env 'cmake>=3.18,<5' ninja

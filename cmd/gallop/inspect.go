@@ -15,19 +15,23 @@ import (
 
 	"github.com/gallop-ml/gallop/checkpoint"
 	_ "github.com/gallop-ml/gallop/remote/s3" // PATH may be an s3:// URL
+	"github.com/gallop-ml/gallop/torch/export"
 	"github.com/gallop-ml/gallop/torch/weights"
 )
 
 func newInspectCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "inspect PATH",
-		Short: "List a weight file or checkpoints, and check for damage",
+		Short: "List a weight file, checkpoints or an exported model, and check for damage",
 		Long: `Inspect lists the tensors in a safetensors or torch.save file, in an index with its shards, or
 in a model's folder. Given a checkpoint, or a folder of them, it lists those. PATH may be an s3://
 URL. It needs no runtime and little memory.
 
-It exits with 1 if anything is damaged. It checks the structure of weight files, and the checksums
-of torch.save files and of checkpoints. A safetensors file on its own has none.
+Given a .pt2 archive from torch.export, it lists the inputs, outputs and tensors, and whatever Gallop
+cannot run. If there is a runtime, it also checks that its libtorch has each operator.
+
+It exits with 1 if anything is damaged or cannot run. It checks the structure of weight files, and the
+checksums of torch.save files, archives and checkpoints. A safetensors file on its own has none.
 
 It also exits with 1 for a checkpoint whose state has turned non-finite, which it lists as NON-FINITE.
 One that is SUSPECT has a new infinity that the program may have meant, and is no error.`,
@@ -41,14 +45,22 @@ One that is SUSPECT has a new infinity that the program may have meant, and is n
 			if reports, err := checkpoint.Inspect(cmd.Context(), args[0]); err == nil && len(reports) > 0 {
 				return listCheckpoints(cmd.OutOrStdout(), reports)
 			}
-			return inspectWeights(cmd.Context(), cmd.OutOrStdout(), args[0])
+			return inspectFile(cmd.Context(), cmd.OutOrStdout(), args[0])
 		},
 	}
 }
 
-func inspectWeights(ctx context.Context, out io.Writer, location string) error {
+func inspectFile(ctx context.Context, out io.Writer, location string) error {
 	info, err := weights.Inspect(ctx, location)
 	if err != nil {
+		// An archive need not have the usual name, which only decides whose error is the more useful.
+		archive, archiveErr := export.Inspect(ctx, location)
+		if archiveErr == nil {
+			return listArchive(out, archive)
+		}
+		if strings.HasSuffix(location, ".pt2") {
+			return archiveErr
+		}
 		return err
 	}
 	if err := listWeights(out, info); err != nil {
@@ -59,10 +71,22 @@ func inspectWeights(ctx context.Context, out io.Writer, location string) error {
 
 func listWeights(out io.Writer, info weights.Info) error {
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "NAME\tDTYPE\tSHAPE\tSIZE")
-	var tensors int
-	var elements float64 // expanded views can add up to more than an int holds
-	for _, t := range info.Tensors {
+	tensors, elements := listTensors(table, "NAME", info.Tensors)
+	fmt.Fprintf(table, "\nformat:\t%s\n", info.Format)
+	if len(info.Shards) > 0 {
+		fmt.Fprintf(table, "shards:\t%d\n", len(info.Shards))
+	}
+	fmt.Fprintf(table, "tensors:\t%d\nelements:\t%.0f\nsize:\t%s\n", tensors, elements, formatBytes(info.Size))
+	for _, key := range slices.Sorted(maps.Keys(info.Metadata)) {
+		fmt.Fprintf(table, "metadata:\t%s = %s\n", printable(key), printable(info.Metadata[key]))
+	}
+	return table.Flush()
+}
+
+// listTensors counts those that are not tied. Expanded views can add up to more elements than an int holds.
+func listTensors(table io.Writer, heading string, list []weights.TensorInfo) (tensors int, elements float64) {
+	fmt.Fprintln(table, heading+"\tDTYPE\tSHAPE\tSIZE")
+	for _, t := range list {
 		count := 1
 		for _, n := range t.Shape {
 			count *= n
@@ -76,15 +100,7 @@ func listWeights(out io.Writer, info weights.Info) error {
 		}
 		fmt.Fprintf(table, "%s\t%v\t%v\t%s\n", printable(t.Name), t.DType, t.Shape, size)
 	}
-	fmt.Fprintf(table, "\nformat:\t%s\n", info.Format)
-	if len(info.Shards) > 0 {
-		fmt.Fprintf(table, "shards:\t%d\n", len(info.Shards))
-	}
-	fmt.Fprintf(table, "tensors:\t%d\nelements:\t%.0f\nsize:\t%s\n", tensors, elements, formatBytes(info.Size))
-	for _, key := range slices.Sorted(maps.Keys(info.Metadata)) {
-		fmt.Fprintf(table, "metadata:\t%s = %s\n", printable(key), printable(info.Metadata[key]))
-	}
-	return table.Flush()
+	return tensors, elements
 }
 
 // printable keeps a file's text from flooding or steering the terminal.

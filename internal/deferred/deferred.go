@@ -11,6 +11,7 @@ var (
 	is              = native.NewFunc("deferred.is")
 	assign          = native.NewFunc("deferred.assign")
 	emptyLike       = native.NewFunc("deferred.empty_like")
+	from            = native.NewFunc("deferred.from")
 	materialize     = native.NewFunc("deferred.materialize")
 	forget          = native.NewFunc("deferred.forget")
 	generatorStates = native.NewFunc("deferred.generator_states")
@@ -27,8 +28,14 @@ func EmptyLike(t *torch.Tensor, shape []int) *torch.Tensor {
 	return (*torch.Tensor)(emptyLike.Call(t, shape).Tensor(0))
 }
 
-// Assign copies from into to. If to is deferred, that waits until it is read.
-func Assign(to, from *torch.Tensor) { assign.Call(to, from) }
+// From returns a CPU tensor whose elements read will supply, as a new contiguous tensor, if they are needed.
+func From(shape []int, dtype torch.DType, read func() *torch.Tensor) *torch.Tensor {
+	origin := native.Callback(func(native.Values) []any { return []any{read()} })
+	return (*torch.Tensor)(from.Call(shape, dtype, origin).Tensor(0))
+}
+
+// Assign copies source into to. If to is deferred, that waits until it is read.
+func Assign(to, source *torch.Tensor) { assign.Call(to, source) }
 
 // Materialize gives the tensors their elements.
 func Materialize(tensors []*torch.Tensor) { materialize.Call(tensors) }

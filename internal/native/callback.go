@@ -59,7 +59,7 @@ func answer(pending int, callback cgo.Handle, in *Call) {
 			runtime.LockOSThread()
 		}
 	}()
-	results := callback.Value().(Callback)(in.rest())
+	results := callback.Value().(Callback)(in.Rest())
 	finishCallback.Call(append([]any{pending, nil}, results...)...)
 	returned = true
 }

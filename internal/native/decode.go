@@ -115,7 +115,8 @@ func (c *Call) Next() any {
 	return nil
 }
 
-func (c *Call) rest() Values {
+// Rest reads all the results that are left.
+func (c *Call) Rest() Values {
 	var values Values
 	for len(c.results) > 0 {
 		values = append(values, c.Next())

@@ -48,7 +48,7 @@ func (f *Func) Try(args ...any) (Values, error) {
 	if err := c.try(); err != nil {
 		return nil, err
 	}
-	return c.rest(), nil
+	return c.Rest(), nil
 }
 
 func (f *Func) resolve() (uintptr, error) {

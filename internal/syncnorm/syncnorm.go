@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"sync/atomic"
 
 	"github.com/gallop-ml/gallop/internal/comm"
@@ -32,7 +33,8 @@ func New(group *dist.Group) *Layers {
 // Convert wraps those of a model's layers that it has not wrapped before.
 func (b *Layers) Convert(ctx context.Context, model any) {
 	b.Follow(ctx)
-	for _, module := range nn.Modules(model) {
+	for path, module := range nn.Modules(model) {
+		b.warnOfLocal(path, module)
 		layer, ok := module.(*nn.BatchNorm)
 		if !ok || b.removals[layer] != nil {
 			continue
@@ -41,6 +43,18 @@ func (b *Layers) Convert(ctx context.Context, model any) {
 		for _, buffer := range nn.Buffers(layer) {
 			b.agreed[buffer.Tensor] = true
 		}
+	}
+}
+
+// warnOfLocal is for an exported model, whose graph may normalise in a way that no layer stands for.
+func (b *Layers) warnOfLocal(path string, module any) {
+	exported, ok := module.(interface{ LocalBatchNorms() []string })
+	if !ok || b.group.Size() == 1 || b.group.Rank() != 0 {
+		return
+	}
+	if local := exported.LocalBatchNorms(); len(local) > 0 {
+		slog.Warn("batch norm in an exported model stays local: each rank normalises with its own batch. Set LocalBatchNorm to say that this is meant",
+			"model", path, "first", local[0], "count", len(local))
 	}
 }
 

@@ -10,8 +10,9 @@
 // [Parameters], [StateDict], [Eval] and the like find its tensors by reflection, through exported
 // fields, pointers, interfaces, slices, arrays and maps. A key is the path to a tensor: fields in
 // snake case, elements by index, and map entries by key, in sorted order. An embedded struct adds
-// nothing to the path, nor does a []torch.NamedTensor, whose elements name themselves. As in
-// PyTorch, a struct's own tensors come before those of its parts. A tag changes a field's meaning:
+// nothing to the path, nor does a []torch.NamedTensor or a []NamedModule, whose elements name
+// themselves. As in PyTorch, a struct's own tensors come before those of its parts. A tag changes
+// a field's meaning:
 //
 //	Head  *nn.Linear    `nn:"lm_head"`               // another name
 //	Mean  *torch.Tensor `nn:",buffer"`               // saved and moved, but not trained

@@ -14,6 +14,7 @@ import (
 var (
 	tensorType      = reflect.TypeFor[*torch.Tensor]()
 	namedTensorType = reflect.TypeFor[[]torch.NamedTensor]()
+	namedModuleType = reflect.TypeFor[[]NamedModule]()
 	modeType        = reflect.TypeFor[Mode]()
 	hooksType       = reflect.TypeFor[Hooks]()
 	hookedType      = reflect.TypeFor[hooked]()
@@ -71,7 +72,7 @@ func parseField(owner reflect.Type, f reflect.StructField) field {
 	if tag[0] == "buffer" || tag[0] == "inline" {
 		refuse(`gives it a name: put a comma first, as in nn:",` + tag[0] + `"`)
 	}
-	inline := parsed.embedded || f.Type == namedTensorType && tag[0] == ""
+	inline := parsed.embedded || (f.Type == namedTensorType || f.Type == namedModuleType) && tag[0] == ""
 	for _, word := range tag[1:] {
 		switch word {
 		case "buffer":

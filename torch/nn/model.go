@@ -7,6 +7,13 @@ import (
 	"github.com/gallop-ml/gallop/torch"
 )
 
+// NamedModule is a part of a model whose name is known only at run time. A field of type []NamedModule
+// adds each under its name, in order, as PyTorch's ModuleDict does. A map would sort them.
+type NamedModule struct {
+	Name   string
+	Module any
+}
+
 // NewParameter returns a trainable tensor that shares value's elements and belongs to no scope.
 func NewParameter(value *torch.Tensor) *torch.Tensor {
 	return markLearnable(torch.Tidy(func() *torch.Tensor { return value.Detach().SetRequiresGrad(true).Keep() }))

@@ -102,6 +102,9 @@ func typeName(value any) string {
 	if _, ok := value.(*hookedFunc); ok {
 		return "Func"
 	}
+	if exported, ok := value.(interface{ PythonClass() string }); ok && exported.PythonClass() != "" {
+		return exported.PythonClass()
+	}
 	name := reflect.Indirect(reflect.ValueOf(value)).Type().Name()
 	if name == "" {
 		return "struct"

@@ -99,6 +99,12 @@ func (inv *inventory) visit(n node) {
 	if v.Kind() != reflect.Struct && !inv.enter(v) {
 		return
 	}
+	if v.Type() == namedModuleType {
+		for i, named := range v.Interface().([]NamedModule) {
+			inv.visit(n.at(named.Name, v.Index(i).FieldByName("Module")))
+		}
+		return
+	}
 	switch v.Kind() {
 	case reflect.Pointer, reflect.Interface:
 		if v.Type() == layerType && v.CanSet() && v.Elem().Kind() == reflect.Func {

@@ -140,8 +140,10 @@ func (s *settings) choose(inv *inventory, pattern string, wrapperFor func(path s
 }
 
 func (s *settings) checkTakesWrappers(inv *inventory, m namedModule) {
-	switch m.module.(type) {
+	switch module := m.module.(type) {
 	case hooked:
+	case interface{ WhyNoWrappers() string }: // a part of an exported model
+		s.fail("%q takes no wrappers: %s", m.name, module.WhyNoWrappers())
 	case Func:
 		if !inv.funcVariables[m.name].IsValid() {
 			s.fail("%q is an nn.Func, which takes wrappers only in a field or element of type nn.Layer", m.name)

@@ -8,6 +8,7 @@
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/accumulate.h>
+#include <c10/util/strides.h>
 
 #include <algorithm>
 #include <deque>
@@ -88,9 +89,10 @@ void run(const Step& step, const Tensor& target, const std::optional<at::Generat
   step.op.callBoxed(stack);
 }
 
-// Moves a generator to where a step would leave it. For the usual tensor on the CPU, libtorch takes a
-// word for each element, or two for a double, so no number need be made. Only the last block or two
-// are drawn, since what it does with a short one depends on the dtype. replay() checks the result.
+// Moves a generator to where a step would leave it. For the usual tensor on the CPU, libtorch takes
+// a word for each element, or two for a double, so no number need be made. Only the last block or
+// two are drawn, since what it does with a short one depends on the dtype. replay() checks the
+// result.
 void skip(const Step& step, const Tensor& t, const at::Generator& generator) {
   constexpr int64_t kBlock = 16;
   if (!t.is_cpu() || !t.is_contiguous() || !t.is_floating_point() || t.numel() < kBlock) {
@@ -114,14 +116,19 @@ void replay(const Step& step, const c10::Storage& storage) {
 
 class Tape : public Source {
  public:
+  // `origin` returns the elements that the steps start from, in memory that nothing else uses.
+  explicit Tape(std::optional<Callback> origin = {}) : origin_(std::move(origin)) {}
+
   void acquire(const c10::Storage& storage) override {
     const std::lock_guard lock(deferral_mutex());
     if (filled_) return;
     const compat::ExcludeLazyKey ordinary;
     const c10::InferenceMode normal(false);
     const c10::NoGradGuard no_grad;
-    const Tensor memory = at::empty({static_cast<int64_t>(storage.nbytes())},
-                                    at::device(storage.device()).dtype(at::kByte));
+    const Tensor memory = origin_ ? origin_->call<Tensor>()
+                                  : at::empty({static_cast<int64_t>(storage.nbytes())},
+                                              at::device(storage.device()).dtype(at::kByte));
+    TORCH_INTERNAL_ASSERT(memory.storage().nbytes() == storage.nbytes());
     // Each step goes as soon as it has run, and with it the tensor that it may have copied.
     for (; !steps_.empty(); steps_.pop_front()) {
       for (const c10::IValue& argument : steps_.front().arguments) {
@@ -168,6 +175,7 @@ class Tape : public Source {
     const std::lock_guard lock(deferral_mutex());
     std::erase_if(steps_,
                   [written = Region(t)](const Step& s) { return written.covers(s.region); });
+    if (t.is_non_overlapping_and_dense() && t.nbytes() == t.storage().nbytes()) origin_.reset();
   }
 
   void list_states(std::vector<Tensor>& states) const;
@@ -177,6 +185,7 @@ class Tape : public Source {
     return "this tensor is deferred, and has no memory yet: prepare or materialise its model first";
   }
 
+  std::optional<Callback> origin_;
   std::deque<Step> steps_;
   bool filled_ = false;
 };
@@ -202,6 +211,13 @@ const Definitions kDeferredFunctions{[] {
   define("deferred.empty_like", [](const Tensor& like, const std::vector<int64_t>& shape) {
     return deferred_empty(c10::multiply_integers(shape), like.options()).view(shape);
   });
+  define("deferred.from",
+         [](const std::vector<int64_t>& shape, at::ScalarType dtype, Callback origin) {
+           const c10::Storage storage = compat::hollow_storage(
+               at::empty({0}), c10::multiply_integers(shape) * c10::elementSize(dtype));
+           std::make_shared<Tape>(std::move(origin))->attach(storage);
+           return view_of(storage, dtype, shape, c10::contiguous_strides(shape), 0);
+         });
   define("deferred.materialize", [](const std::vector<Tensor>& tensors) {
     for (const Tensor& t : tensors) materialize(t);
   });
