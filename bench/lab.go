@@ -87,6 +87,15 @@ func (l *lab) fill(ctx context.Context) error {
 	return os.WriteFile(l.textFile(), text, 0o600)
 }
 
+// export has Python write a model's archive, and the batches that both sides train on.
+func (l *lab) export(ctx context.Context, model string) error {
+	output, err := exec.CommandContext(ctx, l.python, filepath.Join(l.root, "bench", "peer", "exported.py"), model, l.dir).CombinedOutput()
+	if err != nil {
+		return fmt.Errorf("exporting %s: %w\n%s", model, err, output)
+	}
+	return nil
+}
+
 func (l *lab) textFile() string { return filepath.Join(l.programs, "text") }
 
 func processor() string {

@@ -19,6 +19,11 @@ func (l *lab) compare(ctx context.Context, c comparison) (rows []row, err error)
 	if c.job.Precision == "bf16" && l.machine.GPUs < c.ranks && l.machine.Vectors != avx512 {
 		steps = min(steps, 4) // PyTorch then multiplies bfloat16 in a plain loop
 	}
+	if c.job.Work == "exported" {
+		if err := l.export(ctx, c.job.Model); err != nil {
+			return nil, err
+		}
+	}
 	var runners []*runner
 	for _, c.job.Side = range l.sidesOf(c) {
 		r := &runner{lab: l, job: c.job, ranks: c.ranks, fresh: c.fresh, onCPU: c.onCPU}

@@ -93,6 +93,15 @@ func (j job) resuming() job {
 	return j
 }
 
+// exported compares an archive in Gallop with its original module in eager PyTorch.
+func exported(model, title, unit string, steps int) comparison {
+	level := map[side]float64{pytorch: 1}
+	return comparison{
+		name: "exported-" + model, job: job{Work: "exported", Model: model}, sides: []side{tuned, pytorch}, ranks: 1, steps: steps, rounds: 7, tolerance: 1e-3,
+		figures: append(seconds("Step, exported "+title, unit, level), figure{key: "growth", title: "Its memory over idle", unit: "MiB", goals: level}),
+	}
+}
+
 // An epoch is 468 full batches on two ranks. Accelerate would pad the short one that follows.
 const epochSteps = 468
 
@@ -141,6 +150,9 @@ var comparisons = []comparison{
 		figures: append(seconds("FSDP step, 100M GPT, 2 ranks", "s", map[side]float64{pytorch: 2}),
 			figure{key: "growth", title: "Its memory over idle", unit: "MiB", goals: map[side]float64{pytorch: 1}}),
 	},
+	exported("llama", "0.2M Llama", "ms", 100),
+	exported("distilbert", "DistilBERT", "s", 2),
+	exported("resnet18", "ResNet-18", "s", 2),
 	{ // With many more steps it would learn its targets by heart, and the sides' losses would part.
 		name: "gpu-step-large", job: job{Work: "step", Width: 2048, Batch: 2048}, sides: gpuSides, ranks: 1, steps: 12, rounds: 5, tolerance: 1e-3, onGPU: true,
 		figures: seconds("Step, 4×2048 MLP, batch 2048, 1 GPU", "ms", nil),

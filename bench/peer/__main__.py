@@ -21,6 +21,10 @@ def memory(field: str) -> int:
 
 def main() -> None:
     job = json.loads(sys.argv[1])
+    if job["work"] == "exported":  # its imports count as idle, and no other work pays for them
+        from exported import exported
+
+        WORKS["exported"] = exported
     side = Side(job["side"], job["precision"])
     torch.manual_seed(42)
     torch.ones(4, device=side.device).sum().item()

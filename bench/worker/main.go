@@ -20,7 +20,7 @@ import (
 )
 
 type job struct {
-	Work, Path                    string
+	Work, Path, Model             string
 	Width, Layers, Batch, Samples int
 	FSDP, Resumes                 bool
 }
@@ -34,7 +34,7 @@ var works = map[string]func(context.Context, *gallop.Accelerator, job) (work, er
 	"start": newStart, "operator": newOperator, "allreduce": newAllReduce, "loader": newLoader,
 	"epoch": newEpoch, "step": newStep, "flat": newFlat, "checkpoint": newCheckpoint, "decoder": newDecoderStep,
 	"shapes": newShapes, "long-loss": newLongLoss, "heap": newBesideHeap(false), "heap-free": newBesideHeap(true),
-	"goroutines": newGoroutines, "shuffle": newShuffle, "groups": newGroups, "rewind": newRewind,
+	"goroutines": newGoroutines, "shuffle": newShuffle, "groups": newGroups, "rewind": newRewind, "exported": newExportedStep,
 }
 
 func main() {
