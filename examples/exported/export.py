@@ -100,6 +100,7 @@ def main() -> None:
     parser.add_argument("out", help="the files' path, without .pt2")
     parser.add_argument("--task", choices=TASKS, help="the head of a transformers model")
     parser.add_argument("--labels", type=int, help="classes of a new head; 0 for timm's backbone")
+    parser.add_argument("--image-size", type=int, help="if not what the model was trained on")
     parser.add_argument("--no-loss", action="store_true", help="leave the loss to Go")
     parser.add_argument("--seed", type=int, default=42, help="of a new head's weights")
     args = parser.parse_args()
@@ -112,6 +113,9 @@ def main() -> None:
         model, inputs = from_transformers(args.name, args.task, args.labels)
     else:
         parser.error("a transformers model needs --task")
+    if args.image_size and "pixel_values" in inputs:
+        shape = (*inputs["pixel_values"].shape[:2], args.image_size, args.image_size)
+        inputs["pixel_values"] = torch.randn(shape)
     if not loss:
         del inputs["labels"]
     # The batch size varies, and so does the length of a text.

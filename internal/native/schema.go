@@ -22,7 +22,10 @@ type Param struct {
 	Out        bool
 }
 
-var listSchemas = NewFunc("operators.schemas")
+var (
+	listSchemas = NewFunc("operators.schemas")
+	findSchema  = NewFunc("operators.schema")
+)
 
 // Schemas returns every operator of the loaded libtorch, sorted by name.
 func Schemas() ([]Schema, error) {
@@ -31,17 +34,34 @@ func Schemas() ([]Schema, error) {
 	if err := c.try(); err != nil {
 		return nil, err
 	}
-	params := func() []Param {
-		list := make([]Param, c.NextInt())
-		for i := range list {
-			list[i] = Param{c.NextString(), c.NextString(), c.NextBool(), c.NextBool(), c.NextBool()}
-		}
-		return list
-	}
 	var schemas []Schema
 	for len(c.results) > 0 {
-		schemas = append(schemas, Schema{c.NextString(), c.NextString(), params(), params()})
+		schemas = append(schemas, c.nextSchema())
 	}
 	slices.SortFunc(schemas, func(a, b Schema) int { return cmp.Compare(a.Name, b.Name) })
 	return schemas, nil
+}
+
+// SchemaOf returns nil if the loaded libtorch has no such operator.
+func SchemaOf(name string) *Schema {
+	c := findSchema.Begin()
+	c.String(name)
+	c.Run()
+	defer c.End()
+	if len(c.results) == 0 {
+		return nil
+	}
+	return new(c.nextSchema())
+}
+
+func (c *Call) nextSchema() Schema {
+	return Schema{c.NextString(), c.NextString(), c.nextParams(), c.nextParams()}
+}
+
+func (c *Call) nextParams() []Param {
+	list := make([]Param, c.NextInt())
+	for i := range list {
+		list[i] = Param{c.NextString(), c.NextString(), c.NextBool(), c.NextBool(), c.NextBool()}
+	}
+	return list
 }

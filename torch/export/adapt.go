@@ -16,7 +16,7 @@ func (g *graph) adapt(c catalog) {
 		case n.schema == nil || len(operands) == 0:
 		// Another device, or a size of 1, can give a tensor strides that a view refuses.
 		case n.name == "aten::view" && len(n.args) == 2 && !operands[0].base.written:
-			n.name, n.schema = "aten::reshape", c.schemas["aten::reshape"]
+			n.name, n.schema = "aten::reshape", c.schema("aten::reshape")
 			n.args[1].name = "shape"
 		case strings.HasPrefix(n.base(), "masked_fill") && len(n.args) == 3 && n.args[2].operand == -math.MaxFloat32:
 			n.args[2].operand = lowest{}
@@ -28,7 +28,7 @@ func (g *graph) adapt(c catalog) {
 	}
 	noGrad := []*region{{}}
 	for _, u := range g.updates {
-		n := &node{name: "aten::copy_", schema: c.schemas["aten::copy_"], args: []argument{{"self", u.target}, {"src", u.source}}}
+		n := &node{name: "aten::copy_", schema: c.schema("aten::copy_"), args: []argument{{"self", u.target}, {"src", u.source}}}
 		if u.target.slot != nil {
 			n.regions = noGrad
 		}

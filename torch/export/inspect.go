@@ -33,7 +33,7 @@ func Inspect(ctx context.Context, location string, options ...Option) (Info, err
 }
 
 func (f *file) inspect(ctx context.Context, c config) (Info, error) {
-	operators, noRuntime := newCatalog(c.namespaces)
+	operators := newCatalog(c.namespaces)
 	o, err := newOutline(f.Archive)
 	if err != nil {
 		return Info{}, err
@@ -47,7 +47,7 @@ func (f *file) inspect(ctx context.Context, c config) (Info, error) {
 			return Info{}, err
 		}
 	}
-	info := Info{TorchVersion: f.TorchVersion, Unsupported: problems, NoRuntime: noRuntime}
+	info := Info{TorchVersion: f.TorchVersion, Unsupported: problems, NoRuntime: operators.noRuntime}
 	info.Inputs, info.Outputs = describe(g.signature.inputs), describe(g.signature.outputs)
 	if found := findHabits(o, g).training; len(found) > 0 {
 		info.Training = found[0].what

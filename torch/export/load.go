@@ -12,6 +12,7 @@ import (
 	"sync"
 
 	"github.com/gallop-ml/gallop/internal/attempt"
+	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/internal/pt2"
 	"github.com/gallop-ml/gallop/internal/storage"
 	"github.com/gallop-ml/gallop/internal/tensorfile"
@@ -55,6 +56,9 @@ func newConfig(options []Option) (c config) {
 // Nothing in the file is run as code, and its graph may call only operators that compute. If it has others, the
 // error lists them all. A file that is refused gives weights.ErrDamaged, weights.ErrUnsupported or weights.ErrLimit.
 func Load(ctx context.Context, location string, options ...Option) (*Model, error) {
+	if err := native.Load(); err != nil {
+		return nil, err
+	}
 	c := newConfig(options)
 	var files []*file
 	keepOpen := false
@@ -152,10 +156,7 @@ type design struct {
 }
 
 func newDesign(files []*file, c config) (*design, error) {
-	operators, err := newCatalog(c.namespaces)
-	if err != nil {
-		return nil, err
-	}
+	operators := newCatalog(c.namespaces)
 	o, err := newOutline(files[0].Archive)
 	if err != nil {
 		return nil, err

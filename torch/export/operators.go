@@ -11,31 +11,24 @@ import (
 
 // catalog decides which operators a graph may call.
 type catalog struct {
-	schemas    map[string]*native.Schema // nil if there is no runtime to ask
-	namespaces []string                  // allowed besides aten
+	namespaces []string // allowed besides aten
+	noRuntime  error
+	schemas    map[string]*native.Schema // so far
 }
 
-func readSchemas() (map[string]*native.Schema, error) {
-	list, err := native.Schemas()
-	if err != nil {
-		return nil, err
-	}
-	schemas := make(map[string]*native.Schema, len(list))
-	for i := range list {
-		schemas[list[i].Name] = &list[i]
-	}
-	return schemas, nil
+func newCatalog(namespaces []string) catalog {
+	return catalog{namespaces, native.Load(), map[string]*native.Schema{}}
 }
 
-var ownSchemas = sync.OnceValues(readSchemas)
-
-func newCatalog(namespaces []string) (catalog, error) {
-	read := ownSchemas
-	if len(namespaces) > 0 { // their library may have been loaded since
-		read = readSchemas
+// schema returns nil for an operator that libtorch lacks. Without a runtime to ask, it knows only the name.
+func (c catalog) schema(name string) *native.Schema {
+	if c.noRuntime != nil {
+		return &native.Schema{Name: name}
 	}
-	schemas, err := read()
-	return catalog{schemas, namespaces}, err
+	if c.schemas[name] == nil {
+		c.schemas[name] = native.SchemaOf(name)
+	}
+	return c.schemas[name]
 }
 
 // To reach a file or a host, an operator of ATen must be told its name. So the only text that a graph may pass
@@ -58,7 +51,7 @@ func operatorName(target string) (name string, ok bool) {
 // find returns an operator's schema, or else what is wrong and what to do.
 func (c catalog) find(name string) (schema *native.Schema, problem string) {
 	namespace, _, _ := strings.Cut(name, "::")
-	schema = c.schemas[name]
+	schema = c.schema(name)
 	switch {
 	case namespace == "higher_order":
 		return nil, "of PyTorch's control flow only cond is supported: use a Python loop of fixed length, or ordinary operators"
@@ -67,8 +60,6 @@ func (c catalog) find(name string) (schema *native.Schema, problem string) {
 	case namespace != "aten" && !slices.Contains(c.namespaces, namespace):
 		return nil, fmt.Sprintf("it is not one of libtorch's. If it is defined in Python, export the model with an implementation in plain operators. "+
 			"If in C++, use torch.LoadLibrary and export.AllowOperators(%q)", namespace)
-	case c.schemas == nil:
-		return &native.Schema{Name: name}, ""
 	case schema == nil && namespace == "aten":
 		return nil, "this libtorch lacks it: set up the PyTorch version that exported the model, or export with this one"
 	case schema == nil:

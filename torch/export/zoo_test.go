@@ -29,8 +29,8 @@ func TestArchitectures(t *testing.T) {
 	}
 }
 
-// That PyTorch also has timm and diffusers.
-func TestArchivesOfTheOldestPyTorch(t *testing.T) {
+// That is the oldest supported one, unless GALLOP_TEST_EXPORTER names another. It also has timm and diffusers.
+func TestArchivesOfAnotherPyTorch(t *testing.T) {
 	python, dir := os.Getenv("GALLOP_TEST_EXPORTER"), t.TempDir()
 	require.NotEmpty(t, python, "GALLOP_TEST_EXPORTER names no Python: run scripts/test")
 	names := []string{"unet", "efficientnet", "llama", "t5", "resnet", "gru", "bert-core", "resnet-core"}

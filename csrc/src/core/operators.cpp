@@ -257,17 +257,26 @@ void write_parameters(Writer& out, const std::vector<c10::Argument>& parameters)
   }
 }
 
+// Writes nothing for an operator that does not exist.
+void write_schema(Writer& out, const c10::OperatorName& name) {
+  const auto handle = c10::Dispatcher::singleton().findSchema(name);
+  if (!handle) return;
+  out.write(std::tuple(c10::toString(name), c10::toString(handle->schema())));
+  write_parameters(out, handle->schema().arguments());
+  write_parameters(out, handle->schema().returns());
+}
+
+c10::OperatorName split_overload(const std::string& name) {
+  const size_t dot = name.find('.');
+  return {name.substr(0, dot), dot == std::string::npos ? "" : name.substr(dot + 1)};
+}
+
 const Definitions kOperatorsFunctions{[] {
   define("operators.schemas", [](Writer& out) {
-    auto& dispatcher = c10::Dispatcher::singleton();
-    for (const auto& name : dispatcher.getAllOpNames()) {
-      const auto handle = dispatcher.findSchema(name);
-      if (!handle) continue;
-      out.write(std::tuple(c10::toString(name), c10::toString(handle->schema())));
-      write_parameters(out, handle->schema().arguments());
-      write_parameters(out, handle->schema().returns());
-    }
+    for (const auto& name : c10::Dispatcher::singleton().getAllOpNames()) write_schema(out, name);
   });
+  define("operators.schema",
+         [](Writer& out, const std::string& name) { write_schema(out, split_overload(name)); });
   define("operators.load_library", [](const std::string& path) {
     TORCH_CHECK(dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL) != nullptr, dlerror());
   });
@@ -277,11 +286,9 @@ const Definitions kOperatorsFunctions{[] {
 
 Function find_operator(const std::string& name,
                        const std::optional<std::vector<std::string>>& params) {
-  const size_t dot = name.find('.');
-  const std::string base = name.substr(0, dot);
-  const std::string overload = dot == std::string::npos ? "" : name.substr(dot + 1);
-  const auto handle = c10::Dispatcher::singleton().findSchema({base, overload});
-  TORCH_CHECK(handle, "the loaded libtorch has no such operator", overloads_of(base));
+  const c10::OperatorName split = split_overload(name);
+  const auto handle = c10::Dispatcher::singleton().findSchema(split);
+  TORCH_CHECK(handle, "the loaded libtorch has no such operator", overloads_of(split.name));
   return Operator(*handle, params);
 }
 

@@ -132,7 +132,9 @@ class Clip(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.clip = T.CLIPModel(T.CLIPConfig(text_config=SMALL | TEXT, vision_config=SMALL | PATCHES, projection_dim=8))
+        self.clip = T.CLIPModel(
+            T.CLIPConfig(text_config=SMALL | TEXT, vision_config=SMALL | PATCHES, projection_dim=8)
+        )
 
     def forward(self, input_ids, pixel_values):
         scores = self.clip(input_ids, pixel_values).logits_per_text
@@ -162,27 +164,56 @@ ZOO = {
     "t5": hub("T5ForConditionalGeneration", translation, **SEQ2SEQ, d_kv=8, d_ff=48, num_layers=1),
     "bart": hub("BartForConditionalGeneration", translation, **SEQ2SEQ),
     "resnet": hub(
-        "ResNetForImageClassification", any_images, embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1]
+        "ResNetForImageClassification",
+        any_images,
+        embedding_size=8,
+        hidden_sizes=[8, 16],
+        depths=[1, 1],
     ),
     "convnext": hub(
-        "ConvNextForImageClassification", images, num_stages=2, hidden_sizes=[8, 16], depths=[1, 1], drop_path_rate=0.3
+        "ConvNextForImageClassification",
+        images,
+        num_stages=2,
+        hidden_sizes=[8, 16],
+        depths=[1, 1],
+        drop_path_rate=0.3,
     ),
-    "efficientnet": (lambda: Timm("test_efficientnet"), images),
+    "efficientnet": (lambda: Timm("test_efficientnet"), any_images),
     "vit": hub("ViTForImageClassification", images, **SMALL, **PATCHES),
     "swin": hub(
-        "SwinForImageClassification", images, image_size=32, embed_dim=8, depths=[2, 1], num_heads=[2, 2], window_size=4
+        "SwinForImageClassification",
+        images,
+        image_size=32,
+        embed_dim=8,
+        depths=[2, 1],
+        num_heads=[2, 2],
+        window_size=4,
     ),
     "clip": (Clip, captions),
-    "whisper": hub("WhisperForConditionalGeneration", spectrograms, **SEQ2SEQ, num_mel_bins=8, max_source_positions=10),
+    "whisper": hub(
+        "WhisperForConditionalGeneration",
+        spectrograms,
+        **SEQ2SEQ,
+        num_mel_bins=8,
+        max_source_positions=10,
+    ),
     "wav2vec2": hub(
-        "Wav2Vec2ForSequenceClassification", waves, **SMALL, conv_dim=[8, 8], conv_stride=[4, 2], conv_kernel=[8, 3],
-        num_conv_pos_embeddings=4, num_conv_pos_embedding_groups=2, apply_spec_augment=False,
+        "Wav2Vec2ForSequenceClassification",
+        waves,
+        **SMALL,
+        conv_dim=[8, 8],
+        conv_stride=[4, 2],
+        conv_kernel=[8, 3],
+        num_conv_pos_embeddings=4,
+        num_conv_pos_embedding_groups=2,
+        apply_spec_augment=False,
     ),
     "unet": (Denoiser, noisy_images),
     "lstm": (lambda: Recurrent(nn.LSTM, bidirectional=True), sequences),
     "gru": (lambda: Recurrent(nn.GRU), sequences),
     "transformer": (Transformer, sequences),
 }
+
 
 def write(folder, name):
     build, inputs = ZOO[name.removesuffix("-core")]
