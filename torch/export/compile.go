@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/tensorfile"
 )
 
 // A program is a graph that is ready to run.
@@ -221,7 +222,7 @@ func (b *builder) locate(v *value) any {
 	}
 	r, defined := b.registers[v]
 	if !defined {
-		native.Fail("a value is used outside the nodes that compute it")
+		native.Fail("%w", tensorfile.Damaged("its graph is broken: a value is used outside the nodes that compute it"))
 	}
 	return r
 }

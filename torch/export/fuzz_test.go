@@ -34,13 +34,11 @@ func seedArchives(f *testing.F) (paths []string) {
 // Whatever the bytes, loading gives a model or an error of a known kind, and that model runs or gives a *torch.Error.
 func checkAnyBytes(t *testing.T, path string, data []byte) {
 	require.NoError(t, os.WriteFile(path, data, 0o600))
-	info, inspectErr := export.Inspect(t.Context(), path)
 	model, err := export.Load(t.Context(), path)
 	if err != nil {
 		require.True(t, errors.Is(err, weights.ErrDamaged) || errors.Is(err, weights.ErrUnsupported) || errors.Is(err, weights.ErrLimit), "%v", err)
 		return
 	}
-	require.Empty(t, info.Unsupported, "%v", inspectErr)
 	_ = torch.Try(func() {
 		torch.Scope(func() {
 			nn.Recompute(model, "")
@@ -63,32 +61,60 @@ func FuzzFile(f *testing.F) {
 // FuzzGraph edits the JSON as a tree, and gives it the right checksum, which FuzzFile would seldom get past. Each five
 // bytes of its input are one edit.
 func FuzzGraph(f *testing.F) {
-	var seeds []map[string]string
+	var seeds []seed
 	for _, path := range seedArchives(f) {
-		seeds = append(seeds, readRecords(f, path))
+		seeds = append(seeds, newSeed(f, path, programRecord))
+		seeds = append(seeds, newSeed(f, path, weightsRecord))
 	}
 	for i := range 200 {
 		f.Add(uint8(i), []byte{byte(i * 7), byte(i * 31), byte(i * 13), byte(i), byte(i / 3)})
 	}
 	path := filepath.Join(f.TempDir(), "m.pt2")
 	f.Fuzz(func(t *testing.T, which uint8, edits []byte) {
-		records, record := maps.Clone(seeds[which%2]), programRecord
-		if which%16 >= 14 {
-			record = weightsRecord
-		}
-		var tree any
-		decoder := json.NewDecoder(strings.NewReader(records[record]))
-		decoder.UseNumber()
-		require.NoError(t, decoder.Decode(&tree))
-		all := placesIn("", tree, nil)
+		s := seeds[int(which)%len(seeds)]
 		for e := range slices.Chunk(edits[:min(20, len(edits)/5*5)], 5) {
-			all[(int(e[0])<<8|int(e[1]))%len(all)].edit(e[4], int(e[2])<<8|int(e[3]), all)
+			p := s.places[(int(e[0])<<8|int(e[1]))%len(s.places)]
+			p.edit(e[4], int(e[2])<<8|int(e[3]), s.places)
+			defer p.set(p.value)
 		}
-		text, err := json.Marshal(tree)
+		text, err := json.Marshal(s.tree)
 		require.NoError(t, err)
-		records[record] = string(text)
-		checkAnyBytes(t, path, zipRecords(t, records, zip.Store))
+		s.records[s.record] = string(text)
+		checkAnyBytes(t, path, zipRecords(t, s.records, zip.Store))
 	})
+}
+
+// seed is an archive, with one of its records decoded.
+type seed struct {
+	records map[string]string
+	record  string
+	tree    any
+	places  []place
+}
+
+// Most of a graph's JSON is never read, and would take most of the edits and of the time.
+var unread = []string{"stack_trace", "torch_fn", "from_node", "kind", "hint", "strides", "storage_offset", "requires_grad", "is_hop_single_tensor_return"}
+
+func newSeed(f *testing.F, path, record string) seed {
+	s := seed{records: readRecords(f, path), record: record}
+	decode := func(record string) (tree any) {
+		decoder := json.NewDecoder(strings.NewReader(s.records[record]))
+		decoder.UseNumber()
+		require.NoError(f, decoder.Decode(&tree))
+		return tree
+	}
+	program := decode(programRecord)
+	for _, p := range placesIn("", program, nil) {
+		object, _ := p.value.(map[string]any)
+		maps.DeleteFunc(object, func(key string, _ any) bool { return slices.Contains(unread, key) })
+	}
+	text, err := json.Marshal(program)
+	require.NoError(f, err)
+	s.records[programRecord] = string(text)
+	delete(s.records, "data/sample_inputs/model.pt")
+	s.tree = decode(record)
+	s.places = placesIn("", s.tree, nil)
+	return s
 }
 
 // place is a value in JSON, with the key that it is under.

@@ -16,6 +16,7 @@ import (
 	"github.com/gallop-ml/gallop/internal/pt2"
 	"github.com/gallop-ml/gallop/internal/storage"
 	"github.com/gallop-ml/gallop/internal/tensorfile"
+	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 )
 
@@ -135,7 +136,9 @@ func assemble(ctx context.Context, files []*file, c config) (model *Model, err e
 			return err
 		}
 		built := &Model{contents: buildContents(d.outline.parts[0], tensors), design: d}
-		nn.Parameters(built) // refuses names that collide
+		if err := torch.Try(func() { nn.Parameters(built) }); err != nil { // its names collide
+			return tensorfile.Damaged("%v", err)
+		}
 		model = built
 		return nil
 	})
