@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/headeronly/version.h>
 
 #include <memory>
 
@@ -39,12 +40,28 @@ inline std::shared_ptr<void> owner_of(const c10::Storage& storage) {
   return owner != nullptr ? *owner : nullptr;
 }
 
+// Ends the error for asking a storage's address. The caller must then set that address.
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14
+// These versions cannot undo it. Only an explicit instantiation may name the private flag.
+using StorageFlag = bool c10::StorageImpl::*;
+inline StorageFlag access_error_flag();
+template <StorageFlag kFlag>
+struct ExposeFlag {
+  friend StorageFlag access_error_flag() { return kFlag; }
+};
+template struct ExposeFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
+inline void allow_access(c10::StorageImpl& impl) { impl.*access_error_flag() = false; }
+#else
+inline void allow_access(c10::StorageImpl& impl) { impl.clear_data_ptr_access_error_msg_(); }
+#endif
+
 // Points a storage at memory that it does not own. With none, its size stays, so that views can
 // still be made, and code that asks for its address gets the error `absent`.
 inline void lend(const c10::Storage& storage, std::shared_ptr<void> owner, void* memory,
                  const char* absent) {
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
-  impl.clear_data_ptr_access_error_msg_();
+  allow_access(impl);
   impl.set_data_ptr_noswap(
       {memory, new std::shared_ptr<void>(std::move(owner)), delete_owner, impl.device()});
   if (memory == nullptr) impl.release_data_and_set_meta_custom_data_ptr_error_msg_(absent);
@@ -53,7 +70,7 @@ inline void lend(const c10::Storage& storage, std::shared_ptr<void> owner, void*
 // Makes a storage an ordinary one, with the memory of another, which is left with none.
 inline void take_memory(const c10::Storage& storage, const c10::Storage& from) {
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
-  impl.clear_data_ptr_access_error_msg_();
+  allow_access(impl);
   impl.set_data_ptr_noswap(from.unsafeGetStorageImpl()->set_data_ptr({nullptr, from.device()}));
 }
 
