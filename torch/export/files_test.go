@@ -84,7 +84,12 @@ func TestBadArchives(t *testing.T) {
 		m = nn.Sequential(nn.Linear(3, 5), nn.Tanh())
 		save("m", m, torch.ones(2, 3))
 		torch.save(m.state_dict(), folder / "state.pt2")
-		torch.jit.save(torch.jit.trace(m, torch.ones(2, 3)), folder / "script.pt2")
+		if hasattr(torch.jit, "save"):
+			torch.jit.save(torch.jit.trace(m, torch.ones(2, 3)), folder / "script.pt2")
+		else: # PyTorch 2.16 no longer writes one
+			import zipfile
+			with zipfile.ZipFile(folder / "script.pt2", "w") as archive:
+				archive.writestr("script/constants.pkl", "")
 		save("meta", copy.deepcopy(m).to("meta"), torch.ones(2, 3, device="meta"))`)
 	file := func(name string) []byte {
 		data, err := os.ReadFile(py.path(name))

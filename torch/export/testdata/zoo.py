@@ -20,6 +20,9 @@ sys.dont_write_bytecode = True
 sys.path.append(str(Path(__file__).parents[3] / "examples/exported"))
 from export import exportable  # noqa: E402
 
+if not hasattr(torch.jit, "script"):  # gone from PyTorch 2.16, but still DeBERTa's decorator
+    torch.jit.script = lambda function: function
+
 WORDS = 97
 SMALL = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4)
 TEXT = dict(vocab_size=WORDS, pad_token_id=0, bos_token_id=1, eos_token_id=2, use_cache=False)
