@@ -1,6 +1,6 @@
 """Exports a transformers or timm model for Gallop: OUT.pt2 to train, and OUT.eval.pt2 to evaluate.
 
-    python export.py distilbert/distilbert-base-uncased out --task sequence-classification --labels 2
+    python export.py distilbert/distilbert-base-uncased out --task sequence-classification
     python export.py timm/resnet18.a1_in1k out --labels 10
 
 The model takes "labels" and gives the loss first. With --no-loss it gives only its predictions.

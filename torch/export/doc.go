@@ -20,5 +20,6 @@
 //	compile.go   the list as nested blocks, one for each module call, which free what they have used
 //	build.go     the tensors and the tree of Go modules
 //
-// All but the last give data that never changes, and that clones and goroutines share.
+// All but the last give data that never changes, and that clones and goroutines share. Forward binds that
+// data to the modules' present tensors (module.go), and runs the blocks (run.go, actions.go).
 package export

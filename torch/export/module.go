@@ -139,7 +139,7 @@ func (b *binding) visitTensors(p *part, c *contents) {
 func (b *binding) visitLayer(p *part, found any) {
 	_, linear := found.(*nn.Linear)
 	_, norm := found.(*nn.BatchNorm)
-	if !(linear && p.linear || norm && p.norm != nil) {
+	if fits := linear && p.linear || norm && p.norm != nil; !fits {
 		changed(p)
 	}
 	layer := found.(nn.Layer)
