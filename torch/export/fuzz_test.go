@@ -142,7 +142,8 @@ func placesIn(key string, tree any, places []place) []place {
 func (p place) edit(how byte, choice int, all []place) {
 	list, _ := p.value.([]any)
 	text, _ := p.value.(string)
-	switch odd := []any{nil, -1, 0, 1, 2, 7, int64(1) << 62, 0.5, true, "", []any{}, map[string]any{}}; {
+	odd := []any{nil, -1, 0, 1, 2, 7, int64(1) << 62, 0.5, true, "", []any{}, map[string]any{}}
+	switch {
 	case how%4 == 0:
 		p.set(odd[choice%len(odd)])
 	case how%4 == 1 && len(list) > 0:
