@@ -8,7 +8,9 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -39,11 +41,12 @@ func TestMain(m *testing.M) {
 	}
 }
 
-func launcherCommand(t *testing.T, grace, script string) (cmd *exec.Cmd, dir string) {
+func launcherCommand(t *testing.T, grace, script string, wrapper ...string) (cmd *exec.Cmd, dir string) {
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	t.Cleanup(cancel)
 	dir = t.TempDir()
-	cmd = exec.CommandContext(ctx, os.Args[0])
+	command := slices.Concat(wrapper, os.Args[:1])
+	cmd = exec.CommandContext(ctx, command[0], command[1:]...)
 	cmd.Env = append(os.Environ(), "DIR="+dir, "LAUNCH_TEST_SCRIPT="+script, "LAUNCH_TEST_GRACE="+grace)
 	return cmd, dir
 }
@@ -57,8 +60,8 @@ type launcher struct {
 	output *bufio.Reader
 }
 
-func startLauncher(t *testing.T, grace, script string) *launcher {
-	cmd, dir := launcherCommand(t, grace, script)
+func startLauncher(t *testing.T, grace, script string, wrapper ...string) *launcher {
+	cmd, dir := launcherCommand(t, grace, script, wrapper...)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	pipe, err := cmd.StdoutPipe()
 	require.NoError(t, err)
@@ -108,6 +111,11 @@ func (l *launcher) assertSaved(t *testing.T) {
 }
 
 func TestStopRequestLetsRanksSave(t *testing.T) {
+	// Under nohup the launcher would inherit an ignored SIGHUP. A handled one is reset by exec.
+	hangups := make(chan os.Signal, 1)
+	signal.Notify(hangups, syscall.SIGHUP)
+	defer signal.Stop(hangups)
+
 	for _, s := range []syscall.Signal{syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP} {
 		t.Run(s.String(), func(t *testing.T) {
 			l := startLauncher(t, "1m", saver)
@@ -141,6 +149,14 @@ func TestStopRequestLetsRanksSave(t *testing.T) {
 		assert.NotContains(t, output, "restart")
 		l.assertSaved(t)
 	})
+}
+
+func TestHangupIsIgnoredUnderNohup(t *testing.T) {
+	l := startLauncher(t, "200ms", deaf, "nohup")
+	l.signalGroup(t, syscall.SIGHUP)
+	l.signalGroup(t, syscall.SIGTERM)
+	code, output := l.finish()
+	assert.Equal(t, 128+int(syscall.SIGTERM), code, "the first request to stop gives the code: %s", output)
 }
 
 func TestRanksThatWillNotStopAreKilled(t *testing.T) {
