@@ -62,7 +62,7 @@ func (c *Call) try() error {
 	}
 	if err = c.err; err == nil {
 		if f.operator {
-			kernels.enter()
+			enterKernels()
 			defer kernels.leave()
 		}
 		err = c.send(address)
@@ -115,3 +115,16 @@ func (c *Call) letGo() {
 // kernels bounds the operators that run at once. Go starts a thread for each goroutine that is in a
 // long native call, and never ends it.
 var kernels = newGate(max(8, runtime.GOMAXPROCS(0)))
+
+// enterKernels waits for a place, except in a callback. That has its thread already, and its caller may
+// hold a lock for which the operators in every place are waiting.
+func enterKernels() {
+	if kernels.tryEnter() {
+		return
+	}
+	if l := current(); l != nil && l.callbacks > 0 {
+		kernels.barge()
+	} else {
+		kernels.enter()
+	}
+}

@@ -34,12 +34,15 @@ func gallopForget(id C.uintptr_t) { forget(uintptr(id)) }
 
 //export gallopInvoke
 func gallopInvoke(id, pending C.uintptr_t, args *C.uint64_t, length C.size_t) {
-	// The operator that called us may hold the last place, which our own operators would wait for.
+	// The callback may wait for other goroutines' operators, so it lends them its caller's place.
+	// It must not wait to get that back: see enterKernels.
 	kernels.leave()
-	defer kernels.enter()
+	defer kernels.barge()
 	// Pinned, since a roaming goroutine would set its own modes over those that libtorch has set.
 	Pinned(func() {
 		Scope(func(s Spare) {
+			s.local.callbacks++
+			defer func() { s.local.callbacks-- }()
 			in := Call{results: unsafe.Slice((*uint64)(args), length), local: s.local}
 			answer(int(pending), cgo.Handle(id), &in)
 		})

@@ -10,6 +10,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/gallop-ml/gallop/internal/testing/solo"
 )
 
 func TestAFailedCallForgetsItsCallbacks(t *testing.T) {
@@ -56,4 +58,45 @@ func TestTheGateAdmitsNoMoreThanItsSize(t *testing.T) {
 		})
 	}
 	goroutines.Wait()
+}
+
+func TestBargingMakesNoRoomForOthers(t *testing.T) {
+	g := newGate(1)
+	g.enter()
+	g.barge()
+	g.leave()
+	assert.False(t, g.tryEnter())
+	g.leave()
+	assert.True(t, g.tryEnter())
+	assert.False(t, g.tryEnter())
+}
+
+// The shim holds a lock while it asks for a deferred tensor's elements. Operators that wait for the lock
+// fill the gate meanwhile, and cannot leave before the callback has run its own operators and returned.
+func TestACallbackDoesNotWaitForTheOperatorsThatItBlocks(t *testing.T) {
+	if !solo.Process(t) { // a deadlock would take every later test with it
+		return
+	}
+	const float32Type = DType(7)
+	ones, sum, item := NewOp("aten::ones"), NewOp("aten::sum"), NewOp("aten::item")
+	places := kernels.room.Load()
+	elements := Callback(func(Values) []any {
+		assert.Eventually(t, func() bool { return kernels.room.Load() < 0 }, time.Minute, time.Millisecond)
+		return []any{ones.Call([]int{3}).Tensor(0)}
+	})
+	x := NewFunc("deferred.from").Call([]int{3}, float32Type, elements).Tensor(0)
+
+	sums := make(chan float64)
+	for range places + 2 {
+		go func() { sums <- item.Call(sum.Call(x).Tensor(0)).Float(0) }()
+	}
+	for range places + 2 {
+		select {
+		case got := <-sums:
+			assert.InDelta(t, 3, got, 0)
+		case <-time.After(time.Minute):
+			require.FailNow(t, "deadlock")
+		}
+	}
+	assert.Equal(t, places, kernels.room.Load(), "every place is free again")
 }

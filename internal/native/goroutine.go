@@ -23,8 +23,9 @@ var maxPinned = max(64, 2*runtime.GOMAXPROCS(0))
 
 // local is the state of a goroutine that is in a scope or a mode. No other goroutine touches it.
 type local struct {
-	token  uintptr // from 1
-	pinned bool
+	token     uintptr // from 1
+	pinned    bool
+	callbacks int // how many it is inside
 	scopes
 
 	// These are for a goroutine that roams.
