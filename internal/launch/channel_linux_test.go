@@ -17,12 +17,11 @@ import (
 )
 
 // closing is a wrapper that passes on only the three standard descriptors.
-const closing = `python3 -c 'import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]))'`
+const closing = `"${GALLOP_TEST_PYTHON:-python3}" -c 'import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]))'`
 
 func needWrapper(t *testing.T, wrapper string) {
-	if output, err := exec.Command("sh", "-c", wrapper+" true").CombinedOutput(); err != nil {
-		t.Skipf("this machine cannot run %s: %v: %s", wrapper, err, output)
-	}
+	output, err := exec.Command("sh", "-c", wrapper+" true").CombinedOutput()
+	require.NoError(t, err, "this test needs a system that can run %s: %s", wrapper, output)
 }
 
 func TestBlameGetsThroughWrappers(t *testing.T) {
@@ -139,18 +138,26 @@ func TestSendingDoesNotWaitForTheLauncher(t *testing.T) {
 }
 
 func TestChannelRefusesAnotherUser(t *testing.T) {
-	if os.Geteuid() != 0 {
-		t.Skip("only root can start a process as another user")
-	}
-	for uid, want := range map[uint32][]int{0: {1}, 65534: nil} {
+	const nobody = 65534
+	blames := func(sender *syscall.Credential) []int {
 		c, inherited := testChannel(t)
 		require.NoError(t, inherited.Close())
 		cmd := exec.Command("/proc/self/exe", "-blame", "1") // the binary's folder is closed to others
 		cmd.Dir = "/"
-		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: uid}}
+		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: sender}
 		require.NoError(t, cmd.Run())
-		assert.Equal(t, want, heard(t, c), "user %d", uid)
+		return heard(t, c)
 	}
+	assert.Equal(t, []int{1}, blames(nil))
+
+	if os.Geteuid() == 0 {
+		assert.Nil(t, blames(&syscall.Credential{Uid: nobody}))
+		return
+	}
+	// Only root can change the sender's user, so the launcher takes itself for another instead.
+	launcherUser = func() int { return os.Geteuid() + 1 }
+	defer func() { launcherUser = os.Geteuid }()
+	assert.Nil(t, blames(nil))
 }
 
 func TestChannelNeedsAndLeavesNoFile(t *testing.T) {

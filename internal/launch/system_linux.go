@@ -22,6 +22,9 @@ func listenAbstract(name string) *net.UnixListener {
 	return listener
 }
 
+// launcherUser is a variable for tests that cannot start a process as another user.
+var launcherUser = os.Geteuid
+
 // isTrusted reports whether the other end is a process of this user's, or of root's, as it is behind
 // sudo and in most containers.
 func isTrusted(conn *net.UnixConn) (trusted bool) {
@@ -31,7 +34,7 @@ func isTrusted(conn *net.UnixConn) (trusted bool) {
 	}
 	_ = raw.Control(func(fd uintptr) {
 		peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
-		trusted = err == nil && (int(peer.Uid) == os.Geteuid() || peer.Uid == 0)
+		trusted = err == nil && (int(peer.Uid) == launcherUser() || peer.Uid == 0)
 	})
 	return trusted
 }
