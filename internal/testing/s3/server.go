@@ -111,6 +111,12 @@ func (s *Server) Stop() {
 func (s *Server) Freeze() (thaw func()) {
 	process := s.cmd.Process
 	require.NoError(s.t, process.Signal(syscall.SIGSTOP))
+	// The server's threads go on answering until one of them has been scheduled to take the signal, which takes a
+	// while on a busy machine. The kernel reports the stop once all of them have stopped.
+	var status syscall.WaitStatus
+	_, err := syscall.Wait4(process.Pid, &status, syscall.WUNTRACED, nil)
+	require.NoError(s.t, err)
+	require.True(s.t, status.Stopped(), "the S3 server ended instead of stopping: %v", status)
 	return func() { _ = process.Signal(syscall.SIGCONT) }
 }
 
