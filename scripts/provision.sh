@@ -11,7 +11,8 @@ dev=${GALLOP_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/gallop}/dev
 
 torch_version=2.14.1
 reference_packages=(accelerate==1.13.0 transformers==5.9.0 safetensors numpy)
-tensorboard=tensorboard==2.21.0
+# These always come from pip: conda-forge's TensorBoard and Arrow pin libraries that its PyTorch pins too.
+reference_wheels=(tensorboard==2.21.0 peft==0.19.1 pyarrow)
 
 say() { printf '==> %s\n' "$*" >&2; }
 die() {
@@ -28,16 +29,18 @@ conda=$(first_on_path micromamba mamba conda)
 provide() {
   local dir=$dev/$1 command=$2
   shift 2
+  local recipe="$command $*"
+  [[ $command != *_reference ]] || recipe+=" + ${reference_wheels[*]}"
   mkdir -p "$dev"
   (
     if command -v flock >/dev/null; then flock 9; fi
-    [[ -f $dir/.recipe && $(<"$dir/.recipe") == "$command $*" ]] && exit
+    [[ -f $dir/.recipe && $(<"$dir/.recipe") == "$recipe" ]] && exit
     say "Installing $dir"
     rm -rf "$dir"
     mkdir -p "$dir.tmp" # /tmp is often too small for the wheels
     trap 'rm -rf "$dir.tmp"' EXIT
     TMPDIR=$dir.tmp "$command" "$dir" "$@" >&2
-    echo "$command $*" >"$dir/.recipe"
+    echo "$recipe" >"$dir/.recipe"
   ) 9>"$dir.lock"
 }
 
@@ -79,7 +82,7 @@ python_env() {
 # conda_reference DIR SPEC... is an environment for the tests around conda-forge's PyTorch.
 conda_reference() {
   conda_env "$1" python=3.13 pip "${@:2}"
-  pip_install "$1" --quiet "$tensorboard" # conda-forge's conflicts with its PyTorch over protobuf
+  pip_install "$1" --quiet "${reference_wheels[@]}"
 }
 
 # cpu_wheel_reference DIR TORCH PACKAGE... is the same around a wheel, a CPU one if it can be had.
@@ -99,7 +102,7 @@ cuda_reference() {
     conda_reference "$1" "pytorch >=2.10,<=$2 cuda*" "${@:3}" \
       cuda-cudart-dev cuda-crt-dev_linux-64 libcusparse-dev libcublas-dev libcusolver-dev
   else
-    python_env "$1" "torch==$2" "${@:3}" "$tensorboard"
+    python_env "$1" "torch==$2" "${@:3}" "${reference_wheels[@]}"
   fi
 }
 
@@ -131,7 +134,7 @@ need_reference() {
     elif [[ -n $conda ]]; then
       provide $name conda_reference "pytorch=$torch_version=cpu*" "${reference_packages[@]}"
     else
-      provide $name cpu_wheel_reference "torch==$torch_version" "${reference_packages[@]}" "$tensorboard"
+      provide $name cpu_wheel_reference "torch==$torch_version" "${reference_packages[@]}" "${reference_wheels[@]}"
     fi
     export GALLOP_TEST_PYTHON=$dev/$name/bin/python
   fi

@@ -18,6 +18,7 @@ const module = "github.com/gallop-ml/gallop"
 // and belongs to the longest entry that contains it.
 var layers = [][]string{
 	{"cmd", "examples", "bench", "internal/testing", "internal/layout"},
+	{"pretrained"},
 	{"."},
 	{"checkpoint", "track", "remote"},
 	{"ddp", "fsdp", "parallel", "amp", "data"},
