@@ -1,0 +1,133 @@
+package tokenizer
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"sort"
+
+	"github.com/gallop-ml/gallop/internal/chat"
+	"github.com/gallop-ml/gallop/pretrained/tokenizer/internal/pipeline"
+)
+
+// ChatConfig says how to lay a conversation out. The zero value suits training.
+type ChatConfig struct {
+	// GenerationPrompt ends with the opening of an assistant's turn, for the model to go on from.
+	GenerationPrompt bool
+	// SpecialTokensAsText keeps a special token's text in a message or a tool as text, so that a message
+	// cannot end its turn or pose as another. By default it becomes the token, as in transformers.
+	SpecialTokensAsText bool
+	// Template is the name of one of the model's templates, or the Jinja source of your own. The default is
+	// the model's, or with Tools, the one named "tool_use" if it has that.
+	Template string
+	// Tools describes the tools that the assistant may call, each as a JSON object. Keys keep their order.
+	Tools []json.RawMessage
+	// Vars are more variables for the template, such as "enable_thinking".
+	Vars map[string]any
+}
+
+// RenderChat returns a conversation as the text that the model reads. For its ids, call
+// [Tokenizer.EncodeChat]: Encode could add a second start token.
+func (t *Tokenizer) RenderChat(messages []Message, config ChatConfig) (string, error) {
+	template, input, err := t.prepareChat(messages, config)
+	if err != nil {
+		return "", chatError(err)
+	}
+	text, err := template.Render(input)
+	return text, chatError(err)
+}
+
+// EncodeChat returns the ids of a conversation, as apply_chat_template does in Python.
+func (t *Tokenizer) EncodeChat(messages []Message, config ChatConfig) ([]int, error) {
+	tokens, _, err := t.chatTokens(messages, config, false)
+	if err != nil {
+		return nil, chatError(err)
+	}
+	return framed(tokens, pipeline.Frame{}), nil
+}
+
+// MarkChat returns the ids of [Tokenizer.EncodeChat], and for each whether the assistant wrote it: those
+// from the first of its content through the one that ends its turn. A token that lies partly in a turn
+// counts. If the template hides where the turns are, it returns an error.
+func (t *Tokenizer) MarkChat(messages []Message, config ChatConfig) (ids []int, assistant []bool, err error) {
+	tokens, turns, err := t.chatTokens(messages, config, true)
+	if err != nil {
+		return nil, nil, chatError(err)
+	}
+	assistant = make([]bool, len(tokens))
+	for i, token := range tokens {
+		assistant[i] = overlaps(turns, token)
+	}
+	return framed(tokens, pipeline.Frame{}), assistant, nil
+}
+
+func chatError(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("tokenizer: laying out a chat: %w", err)
+}
+
+func (t *Tokenizer) prepareChat(messages []Message, config ChatConfig) (*chat.Template, chat.Input, error) {
+	input := chat.Input{Tools: config.Tools, Vars: map[string]any{}, GenerationPrompt: config.GenerationPrompt}
+	if len(messages) == 0 {
+		return nil, input, errors.New("there are no messages")
+	}
+	for i, message := range messages {
+		encoded, err := message.encode()
+		if err != nil {
+			return nil, input, fmt.Errorf("message %d: %w", i, err)
+		}
+		input.Messages = append(input.Messages, encoded)
+	}
+	for role, token := range t.config.named {
+		if token != nil {
+			input.Vars[role] = token.Content
+		}
+	}
+	maps.Copy(input.Vars, config.Vars)
+	template, err := t.templates.choose(config)
+	return template, input, err
+}
+
+// chatTokens returns a conversation's tokens, and with mark, the assistant's turns.
+func (t *Tokenizer) chatTokens(messages []Message, config ChatConfig, mark bool) (tokens []pipeline.Token, turns []chat.Span, err error) {
+	template, input, err := t.prepareChat(messages, config)
+	if err != nil {
+		return nil, nil, err
+	}
+	var text string
+	var literal []chat.Span
+	if mark {
+		text, turns, err = template.AssistantSpans(input, t.special)
+	} else if !config.SpecialTokensAsText {
+		text, err = template.Render(input)
+	}
+	if err == nil && config.SpecialTokensAsText {
+		marked := text
+		text, literal, err = template.RenderProtected(input, t.special)
+		if err == nil && mark && text != marked {
+			err = errors.New("the template gave two texts for one conversation, as one that writes the time may: fix the time with ChatConfig.Vars")
+		}
+	}
+	if err == nil {
+		err = checkText(text)
+	}
+	switch {
+	case err != nil:
+		return nil, nil, err
+	case t.engine != nil:
+		tokens, err = t.chatWithEngine(text, literal, mark)
+		return tokens, turns, err
+	case t.config.SplitSpecial:
+		return t.pipeline.Encode(text, always), turns, nil
+	}
+	return t.pipeline.Encode(text, func(token pipeline.Token) bool { return overlaps(literal, token) }), turns, nil
+}
+
+// overlaps reports whether a token has a byte in one of spans, which are in order.
+func overlaps(spans []chat.Span, token pipeline.Token) bool {
+	i := sort.Search(len(spans), func(i int) bool { return spans[i].End > int(token.Start) })
+	return i < len(spans) && spans[i].Start < int(token.End)
+}
