@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"maps"
 	"sort"
+	"strings"
+	"unicode/utf8"
 
 	"github.com/gallop-ml/gallop/internal/chat"
 	"github.com/gallop-ml/gallop/pretrained/tokenizer/internal/pipeline"
@@ -123,7 +125,12 @@ func (t *Tokenizer) chatTokens(messages []Message, config ChatConfig, mark bool)
 	case t.config.SplitSpecial:
 		return t.pipeline.Encode(text, always), turns, nil
 	}
-	return t.pipeline.Encode(text, func(token pipeline.Token) bool { return overlaps(literal, token) }), turns, nil
+	return t.pipeline.Encode(text, func(token pipeline.Token) bool {
+		// The normalizer may make a special token of other text, which no template would write.
+		end := min(int(token.End)+utf8.UTFMax-1, len(text))
+		respelled := !strings.Contains(text[token.Start:end], t.pipeline.Token(token.ID))
+		return overlaps(literal, token) || config.SpecialTokensAsText && respelled
+	}), turns, nil
 }
 
 // overlaps reports whether a token has a byte in one of spans, which are in order.

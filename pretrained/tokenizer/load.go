@@ -186,5 +186,8 @@ func readMerges(f files) (*pipeline.Spec, error) {
 		}
 		model.Merges = append(model.Merges, merge)
 	}
+	if model.Merges == nil {
+		return nil, fmt.Errorf("%s has no merges: download it again", mergesFile)
+	}
 	return &pipeline.Spec{Model: model}, nil
 }

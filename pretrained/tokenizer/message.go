@@ -3,6 +3,7 @@ package tokenizer
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 )
 
 // A Message is one turn of a conversation, in the layout that chat data sets use. A template does not see
@@ -40,6 +41,9 @@ func (m Message) encode() (json.RawMessage, error) {
 	for _, call := range m.ToolCalls {
 		if call.Function.Name == "" {
 			return nil, errors.New(`a tool call has no name: each needs "function" with "name" and "arguments"`)
+		}
+		if len(call.Function.Arguments) > 0 && !json.Valid(call.Function.Arguments) {
+			return nil, fmt.Errorf("the arguments of %q are not JSON: %.60q", call.Function.Name, call.Function.Arguments)
 		}
 		texts = append(texts, call.ID, call.Type, call.Function.Name, string(call.Function.Arguments))
 	}

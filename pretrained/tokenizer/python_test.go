@@ -59,17 +59,17 @@ func TestGPT2sTwoFilesAreEnough(t *testing.T) {
 	agree(t, tok, reference(t, "AutoTokenizer", saved), 100)
 }
 
-// families starts a session in which testdata/families.py has run, and f builds its tokenizers.
+// families starts a session with the names of testdata/families.py, in which f builds its tokenizers.
 func families(t testing.TB) *oracle.Session {
 	t.Helper()
-	py := oracle.Run(t, contents(t, "testdata", "families.py")["families.py"], nil)
-	py.Run(`
-		import os
+	return oracle.Run(t, `
+		import os, sys
 		os.environ["TOKENIZERS_PARALLELISM"] = "false"
-		f = torch.__dict__.get("gallop_families") or Families(texts)  # the process outlives this session
-		torch.gallop_families = f
+		sys.dont_write_bytecode = True
+		sys.path.append(os.path.abspath("testdata"))
+		from families import *
+		f = Families(tuple(texts))
 	`, oracle.Vars{"texts": awkwardTexts(2000, nil)})
-	return py
 }
 
 // build returns a folder written by save, with these arguments.

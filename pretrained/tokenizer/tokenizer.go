@@ -1,7 +1,6 @@
 package tokenizer
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"unicode/utf8"
@@ -80,12 +79,14 @@ func checkText(text string) error {
 	if utf8.ValidString(text) {
 		return nil
 	}
-	for i, r := range text {
-		if _, size := utf8.DecodeRuneInString(text[i:]); r == utf8.RuneError && size == 1 {
-			return fmt.Errorf("the text is not UTF-8 at byte %d (%#x): convert it, or mend it with strings.ToValidUTF8", i, text[i])
+	at := 0
+	for {
+		r, size := utf8.DecodeRuneInString(text[at:])
+		if r == utf8.RuneError && size == 1 {
+			return fmt.Errorf("the text is not UTF-8 at byte %d (%#x): convert it, or mend it with strings.ToValidUTF8", at, text[at])
 		}
+		at += size
 	}
-	return errors.New("the text is not UTF-8")
 }
 
 // ID returns the id of one token, spelled as in the vocabulary: "<|im_end|>", or "Ġthe" for GPT-2's " the".

@@ -50,7 +50,7 @@ func Compile(source string) (*Pattern, error) {
 		return nil, err
 	}
 	if first.mayBeEmpty() {
-		return nil, errors.New("a match of no characters is not implemented")
+		return nil, errors.New("it can match no characters")
 	}
 	return &Pattern{first}, nil
 }
@@ -92,12 +92,12 @@ func compile(tree *syntax.Regexp, next *step) (_ *step, err error) {
 	case syntax.OpQuest, syntax.OpStar, syntax.OpPlus, syntax.OpRepeat:
 		return compileRepeat(tree, next)
 	}
-	return nil, errors.New(tree.Op.String() + " is not implemented")
+	return nil, errors.New("it has " + tree.Op.String())
 }
 
 func compileRepeat(tree *syntax.Regexp, next *step) (*step, error) {
 	if tree.Flags&syntax.NonGreedy != 0 {
-		return nil, errors.New("a lazy repeat is not implemented")
+		return nil, errors.New("it has a lazy repeat")
 	}
 	set, ok := oneCharacter(tree.Sub[0])
 	if !ok && tree.Op == syntax.OpQuest {
@@ -105,7 +105,7 @@ func compileRepeat(tree *syntax.Regexp, next *step) (*step, error) {
 		return &step{choices: []*step{with, next}}, err
 	}
 	if !ok {
-		return nil, errors.New("a repeated group is not implemented")
+		return nil, errors.New("it has a repeated group")
 	}
 	run := &step{set: set, min: tree.Min, max: math.MaxInt, next: next}
 	switch {

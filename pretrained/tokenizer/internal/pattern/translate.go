@@ -5,6 +5,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/gallop-ml/gallop/pretrained/tokenizer/internal/chars"
 )
@@ -21,13 +22,16 @@ func translate(source string) (string, error) {
 	lexeme := regexp.MustCompile(`(?s)\\[pP]\{\w+\}|\\.|\(\?i:[A-Za-z'|]+\)|\(\?.|\[\^?\]?|\{,|\}[?+]|&&|.`)
 	var out strings.Builder
 	inClass := false
+	previous := ""
 	for _, s := range lexeme.FindAllString(source, -1) {
 		translated, ok := s, true
 		switch {
+		case inClass && (s == "-" && class(previous) != nil || previous == "-" && class(s) != nil):
+			s, ok = previous+s, false // once spelled out, it could pass for a range
 		case s[0] == '\\':
 			translated, ok = escape(s, inClass)
 		case inClass:
-			ok = s != "&&" && !strings.ContainsAny(s, "[") && (s == "]" || !strings.Contains(s, "]"))
+			ok = s != "[" && utf8.RuneCountInString(s) == 1
 			inClass = s != "]"
 		case s[0] == '[':
 			ok = !strings.HasSuffix(s, "]")
@@ -47,9 +51,10 @@ func translate(source string) (string, error) {
 			ok = !slices.Contains([]string{"{,", "}?", "}+", "^", "$"}, s)
 		}
 		if !ok {
-			return "", fmt.Errorf("%s is not implemented", s)
+			return "", fmt.Errorf("it has %s", s)
 		}
 		out.WriteString(translated)
+		previous = s
 	}
 	return out.String(), nil
 }
@@ -58,27 +63,29 @@ func escape(s string, inClass bool) (translated string, ok bool) {
 	if len(s) == 2 && strings.Contains("rntfv !\"#$%&'()*+,-./:;<=>?@[\\]^_`{|}~", s[1:]) {
 		return s, true
 	}
-	var class chars.Ranges
-	switch {
-	case s == `\s` || s == `\S`:
-		class = chars.Space()
-	case s == `\d` || s == `\D`:
-		class = chars.Category("Nd")
-	case strings.HasSuffix(s, "}"):
-		class = chars.Category(s[3 : len(s)-1])
-	}
-	if class == nil {
-		return "", false
-	}
-	if s[1] < 'a' {
-		class = class.Complement()
-	}
+	ranges := class(s)
 	var out strings.Builder
-	for bounds := range slices.Chunk(class, 2) {
+	for bounds := range slices.Chunk(ranges, 2) {
 		fmt.Fprintf(&out, `\x{%x}-\x{%x}`, bounds[0], bounds[1])
 	}
 	if inClass {
-		return out.String(), true
+		return out.String(), ranges != nil
 	}
-	return "[" + out.String() + "]", true
+	return "[" + out.String() + "]", ranges != nil
+}
+
+// class returns the characters of an escape such as \s or \p{L}, and nil for anything else.
+func class(s string) (ranges chars.Ranges) {
+	switch lower := strings.ToLower(s); {
+	case lower == `\s`:
+		ranges = chars.Space()
+	case lower == `\d`:
+		ranges = chars.Category("Nd")
+	case strings.HasPrefix(lower, `\p{`):
+		ranges = chars.Category(s[3 : len(s)-1])
+	}
+	if ranges != nil && s[1] < 'a' {
+		return ranges.Complement()
+	}
+	return ranges
 }

@@ -117,6 +117,9 @@ func (p *Pipeline) ID(token string) (int, bool) {
 	return int(id), ok
 }
 
+// Token returns an id's token.
+func (p *Pipeline) Token(id int32) string { return p.tokens[id] }
+
 // Size returns one more than the highest id.
 func (p *Pipeline) Size() int { return p.size }
 

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"strings"
 
 	"github.com/tidwall/gjson"
 )
@@ -77,7 +78,14 @@ func (u *Unsupported) Error() string { return u.Part + " is not implemented" }
 func settings(data []byte, target any) error {
 	decoder := json.NewDecoder(bytes.NewReader(data))
 	decoder.DisallowUnknownFields()
-	return decoder.Decode(target)
+	err := decoder.Decode(target)
+	if err == nil {
+		return nil
+	}
+	if key, ok := strings.CutPrefix(err.Error(), "json: unknown field "); ok {
+		return &Unsupported{"the setting " + key}
+	}
+	return err
 }
 
 // component is one normalizer, pre-tokenizer, post-processor or decoder.

@@ -106,7 +106,7 @@ func newSplit(c component) (preTokenizer, error) {
 	}
 	compiled, err := pattern.Compile(s.Pattern.Regex)
 	if err != nil {
-		return nil, c.unsupported(" with the regex `" + s.Pattern.Regex + "` (" + strings.TrimSuffix(err.Error(), " is not implemented") + ")")
+		return nil, c.unsupported(" with the regex `" + s.Pattern.Regex + "` (" + err.Error() + ")")
 	}
 	return splitter{compiled.Find, behavior, s.Invert}.split, nil
 }
