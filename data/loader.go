@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"iter"
 	"runtime"
 
@@ -31,6 +32,14 @@ type position struct {
 	Sample int `json:"sample"`
 	// Begun is true once the epoch is under way, even on a rank that has had only empty windows.
 	Begun bool `json:"begun"`
+	// Bookmark is the last one that a stream gave before Sample.
+	Bookmark bookmark `json:"bookmark,omitzero"`
+}
+
+// bookmark is a [Record]'s, with the record's position.
+type bookmark struct {
+	Sample int    `json:"sample"`
+	Text   string `json:"text"`
 }
 
 // NewLoader returns a loader at the beginning of epoch 0. A fault in the source or the settings is
@@ -115,7 +124,7 @@ func (l *Loader[B]) loop(ctx context.Context, size int, together bool, body func
 	defer l.endLoop()
 	for {
 		l.moved = false
-		w := windower[B]{Loader: l, size: size, body: body, end: l.at.Sample}
+		w := windower[B]{Loader: l, size: size, body: body, end: l.at.Sample, bookmark: l.at.Bookmark}
 		if together && l.source.perRank && l.config.WorldSize > 1 {
 			if w.anyRank = l.config.AnyRank; w.anyRank == nil {
 				return errors.New("ranks that shard a stream themselves must agree on its end: use gallop.PrepareLoader, or set Config.AnyRank")
@@ -171,7 +180,8 @@ type windower[B any] struct {
 	anyRank func(context.Context, bool) (bool, error)
 
 	window     []B
-	steps, end int  // how many steps the window covers, and the position after them
+	steps, end int // how many steps the window covers, and the position after them
+	bookmark   bookmark
 	left       bool // the body has left the loop
 	shown      drift.Loop
 }
@@ -180,7 +190,7 @@ type windower[B any] struct {
 func (w *windower[B]) run(ctx context.Context) error {
 	defer func() { free(w.window) }()
 	defer w.shown.End()
-	p := plan{Config: w.config, epoch: w.at.Epoch, start: w.at.Sample}
+	p := plan{Config: w.config, epoch: w.at.Epoch, start: w.at.Sample, bookmark: w.at.Bookmark}
 	var err error
 	if p.order, err = w.orderOf(p.epoch); err != nil {
 		return err
@@ -197,7 +207,7 @@ func (w *windower[B]) run(ctx context.Context) error {
 		if s.present {
 			w.window = append(w.window, s.batch)
 		}
-		w.end = s.end
+		w.end, w.bookmark = s.end, s.bookmark
 		if w.steps++; w.steps == w.size {
 			if more, err := w.handOut(ctx); !more {
 				return err
@@ -227,7 +237,7 @@ func (w *windower[B]) handOut(ctx context.Context) (more bool, err error) {
 	}
 	window := w.window
 	w.window, w.steps = nil, 0
-	w.at.Sample = w.end
+	w.at.Sample, w.at.Bookmark = w.end, w.bookmark
 	w.at.Begun = true
 	w.shown.HandOut(w.feed())
 	w.left = !w.body(window)
@@ -239,6 +249,9 @@ func (l *Loader[B]) feed() drift.Feed {
 	f := drift.Feed{
 		Ranks: l.config.WorldSize, Length: l.source.length, Order: l.order.checksum, Shuffled: l.config.Shuffle,
 		Epoch: l.at.Epoch, Sample: l.at.Sample,
+	}
+	if l.source.identity != "" { // ranks that opened different files would repeat and miss samples
+		f.Order = crc32.ChecksumIEEE([]byte(l.source.identity))
 	}
 	if l.source.perRank || l.config.Unpadded {
 		f.Sample = -1

@@ -13,9 +13,10 @@ import (
 
 // loaded is a step with its batch.
 type loaded[B any] struct {
-	batch   B
-	present bool
-	end     int
+	batch    B
+	present  bool
+	end      int
+	bookmark bookmark
 }
 
 // loadSteps yields a plan's batches in order, and ends after the first error.
@@ -42,7 +43,7 @@ func (s step[B]) run(ctx context.Context, device torch.Device) (result loaded[B]
 	if ctx.Err() != nil {
 		return result, context.Cause(ctx)
 	}
-	result.end = s.end
+	result.end, result.bookmark = s.end, s.bookmark
 	if s.load == nil {
 		return result, nil
 	}

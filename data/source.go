@@ -19,6 +19,8 @@ type reader[B any] struct {
 	length  int   // or unknownLength, for a stream
 	perRank bool  // the source gives each rank samples of its own
 	steps   func(context.Context, plan) iter.Seq2[step[B], error]
+
+	identity string // a stream's
 }
 
 const unknownLength = -1
@@ -31,12 +33,15 @@ type plan struct {
 	Config
 	epoch, start int
 	order        order
+	bookmark     bookmark // at or before start
 }
 
 // step is one batch on each rank.
 type step[B any] struct {
 	load func(context.Context) (B, error) // nil if there is nothing for this rank
 	end  int                              // the position once it has been handed out
+
+	bookmark bookmark // the last one before end
 }
 
 // FromDataset returns a source that fetches samples one at a time and joins them with collate.

@@ -18,6 +18,7 @@ type savedState struct {
 	Order     uint32 `json:"order_crc32,omitempty"`
 	Rank      int    `json:"rank,omitempty"`
 	WorldSize int    `json:"world_size,omitempty"`
+	Identity  string `json:"identity,omitempty"`
 }
 
 // PerRank reports whether the loader's state differs between ranks, so that each must save its own.
@@ -31,10 +32,12 @@ func (l *Loader[B]) stateAt(at position) (savedState, error) {
 	if l.source.steps == nil {
 		return savedState{}, errNoLoader
 	}
-	s := savedState{position: at, Kind: "dataset", Seed: *l.config.Seed}
+	s := savedState{position: at, Kind: "dataset", Seed: *l.config.Seed, Identity: l.source.identity}
 	switch {
 	case at.Epoch < 0 || at.Sample < 0 || at.Sample > 0 && !at.Begun:
 		return s, fmt.Errorf("there is no sample %d of epoch %d", at.Sample, at.Epoch)
+	case at.Bookmark.Sample < 0 || at.Bookmark.Sample > at.Sample:
+		return s, fmt.Errorf("a bookmark at sample %d cannot lead to sample %d", at.Bookmark.Sample, at.Sample)
 	case l.source.perRank:
 		s.Kind, s.Rank, s.WorldSize = "sharded stream", l.config.Rank, l.config.WorldSize
 	case l.source.length == unknownLength:
@@ -60,7 +63,8 @@ func (l *Loader[B]) State() (torch.State, error) {
 
 // LoadState returns to a saved position. The batch size, the workers and the world size may differ
 // from the saved run's. In the middle of an epoch it refuses whatever would lose or repeat samples:
-// another seed, order or length, or another world size for a stream that is sharded [BySource].
+// another seed, order, length or [Stream.Identity], or another world size for a stream that is
+// sharded [BySource].
 func (l *Loader[B]) LoadState(state torch.State) error {
 	var saved savedState
 	decoder := json.NewDecoder(bytes.NewReader(state.Values))
@@ -93,6 +97,8 @@ func (s savedState) fits(here savedState) error {
 		return fmt.Errorf("it had %d samples, and now has %d: use the same data", s.Length, here.Length)
 	case s.Order != here.Order:
 		return errors.New("its samples were in another order: use the same Shuffle or Sampler")
+	case s.Identity != here.Identity:
+		return fmt.Errorf("the data has changed: it was %q, and is now %q: use the same data in the same order", s.Identity, here.Identity)
 	case s.WorldSize != here.WorldSize:
 		return fmt.Errorf("the stream shards itself, and was read by %d ranks, not %d: finish the epoch with %[1]d", s.WorldSize, here.WorldSize)
 	case s.Rank != here.Rank:
@@ -105,7 +111,7 @@ func (s savedState) fits(here savedState) error {
 // [Stream.Seeks]). Later epochs start at their beginning. sample counts the samples of all ranks,
 // unless the loader is [Loader.PerRank]. A running loop goes on from there, as after LoadState.
 func (l *Loader[B]) Seek(epoch, sample int) error {
-	s, err := l.stateAt(position{epoch, sample, sample > 0})
+	s, err := l.stateAt(position{Epoch: epoch, Sample: sample, Begun: sample > 0})
 	if err != nil {
 		return err
 	}

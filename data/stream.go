@@ -20,6 +20,13 @@ type Stream[T any] struct {
 	// Seeks promises that Read begins at Pass.Start. Otherwise the loader goes on from the middle
 	// of an epoch by reading the samples before that point and throwing them away.
 	Seeks bool
+
+	// Records, in place of Read and Seeks, gives samples that are yet to be decoded, so that no rank
+	// decodes another's. It has Read's contract, and begins at Pass.Bookmark if that is set.
+	Records func(ctx context.Context, pass Pass) iter.Seq2[Record[T], error]
+	// Identity, if set, describes the data and its order in a few words, the same on all ranks. A
+	// loader saves it, and refuses to resume in the middle of an epoch with another.
+	Identity string
 }
 
 // Sharding says who divides a [Stream] among the ranks.
@@ -38,7 +45,9 @@ type Pass struct {
 	Seed            uint64
 	Epoch           int
 	Rank, WorldSize int // 0 and 1, unless the sharding is [BySource]
-	Start           int // how many samples to skip; 0, unless the stream seeks
+	Start           int // how many samples to skip; 0, unless the stream seeks or Bookmark is set
+	// Bookmark is that of the [Record] to begin with, or "" for the epoch's first.
+	Bookmark string
 }
 
 // Random returns a source for the sample at this place in the pass, counted from the beginning of
@@ -49,8 +58,8 @@ func (p Pass) Random(sample int) *rand.Rand { return sampleRandom(p.Seed, p.Epoc
 // call at the same time, each in a scope. A nil collate means [Stack]. A sample must not change
 // once the stream has yielded it.
 func FromStream[B, T any](stream Stream[T], collate func([]T) (B, error)) Source[B] {
-	if stream.Read == nil {
-		return reader[B]{err: errors.New("the stream has no Read function")}
+	if err := stream.check(); err != nil {
+		return reader[B]{err: err}
 	}
 	if stream.Sharding != ByLoader && stream.Sharding != BySource {
 		return reader[B]{err: errors.New("the stream does not say who divides it among the ranks: set Sharding to data.ByLoader or data.BySource")}
@@ -58,7 +67,10 @@ func FromStream[B, T any](stream Stream[T], collate func([]T) (B, error)) Source
 	if collate == nil {
 		collate = Stack[B, T]
 	}
-	return reader[B]{length: unknownLength, perRank: stream.Sharding == BySource, steps: streamed[B, T]{stream, collate}.steps}
+	return reader[B]{
+		length: unknownLength, perRank: stream.Sharding == BySource, identity: stream.Identity,
+		steps: streamed[B, T]{stream, collate}.steps,
+	}
 }
 
 type streamed[B, T any] struct {
@@ -75,23 +87,29 @@ func (s streamed[B, T]) steps(ctx context.Context, p plan) iter.Seq2[step[B], er
 	}
 	if s.Seeks {
 		pass.Start = p.start
+	} else if s.Records != nil {
+		pass.Start, pass.Bookmark = p.bookmark.Sample, p.bookmark.Text
 	}
 	return func(yield func(step[B], error) bool) {
-		var samples []T
+		var records []Record[T]
 		var positions []int
+		last := p.bookmark
 		read := pass.Start   // the position of the next sample
 		stepStart := p.start // that of the first sample of this step, on any rank
 		stopped := false
 		flush := func() bool {
-			next := s.step(samples, positions, read)
-			samples, positions = nil, nil
+			next := step[B]{load: s.loadOf(records, positions), end: read, bookmark: last}
+			records, positions = nil, nil
 			stepStart = read
 			stopped = !yield(next, nil)
 			return !stopped
 		}
-		err := s.each(ctx, pass, func(sample T) bool {
+		err := s.each(ctx, pass, func(record Record[T]) bool {
+			if record.Bookmark != "" && !s.Seeks { // one that seeks needs only the position
+				last = bookmark{read, record.Bookmark}
+			}
 			if read >= p.start && (read-p.start)%ranks == rank {
-				samples = append(samples, sample)
+				records = append(records, record)
 				positions = append(positions, read)
 			}
 			read++
@@ -115,15 +133,30 @@ func (s streamed[B, T]) steps(ctx context.Context, p plan) iter.Seq2[step[B], er
 	}
 }
 
-func (s streamed[B, T]) step(samples []T, positions []int, end int) step[B] {
-	if len(samples) == 0 {
-		return step[B]{end: end}
+// loadOf returns the work of making one batch, or nil if there are no records.
+func (s streamed[B, T]) loadOf(records []Record[T], positions []int) func(context.Context) (B, error) {
+	if len(records) == 0 {
+		return nil
 	}
-	return step[B]{func(context.Context) (B, error) { return join(s.collate, samples, positions) }, end}
+	return func(ctx context.Context) (batch B, err error) {
+		samples := make([]T, len(records))
+		for i, record := range records {
+			if ctx.Err() != nil {
+				return batch, context.Cause(ctx)
+			}
+			if err := catch(func() (err error) {
+				samples[i], err = record.Load()
+				return err
+			}); err != nil {
+				return batch, &SampleError{positions[i], err}
+			}
+		}
+		return join(s.collate, samples, positions)
+	}
 }
 
 // each turns the stream's panics into errors, but not those of use, which may run the user's loop.
-func (s streamed[B, T]) each(ctx context.Context, pass Pass, use func(T) bool) (err error) {
+func (s streamed[B, T]) each(ctx context.Context, pass Pass, use func(Record[T]) bool) (err error) {
 	using := false
 	defer func() {
 		if !using {
@@ -132,12 +165,12 @@ func (s streamed[B, T]) each(ctx context.Context, pass Pass, use func(T) bool) (
 			}
 		}
 	}()
-	for sample, err := range s.Read(ctx, pass) {
+	for record, err := range s.records(ctx, pass) {
 		if err != nil || ctx.Err() != nil {
 			return err
 		}
 		using = true
-		more := use(sample)
+		more := use(record)
 		using = false
 		if !more {
 			break
