@@ -24,6 +24,12 @@ var (
 	opCTC             = native.NewOp("aten::ctc_loss.IntList")
 )
 
+// libtorch's codes for the reductions.
+const (
+	reduceNone = 0
+	reduceSum  = 2
+)
+
 // reduction returns libtorch's code for the option.
 func (s *settings) reduction() int {
 	return s.oneOf("WithReduction", setting(s, "WithReduction", "mean"), "none", "mean", "sum")

@@ -106,6 +106,9 @@ func WithIgnoreIndex(index int) Option { return Option{"WithIgnoreIndex", index}
 // WithLabelSmoothing mixes this share of a uniform distribution into the targets.
 func WithLabelSmoothing(share float64) Option { return Option{"WithLabelSmoothing", share} }
 
+// WithChunkSize sets how many rows of logits [LinearCrossEntropy] holds at a time.
+func WithChunkSize(rows int) Option { return Option{"WithChunkSize", rows} }
+
 // WithPositiveWeight weights the positive examples of each class in [BCEWithLogits].
 func WithPositiveWeight(weight *torch.Tensor) Option { return Option{"WithPositiveWeight", weight} }
 
