@@ -37,6 +37,7 @@ type Plan struct {
 const (
 	outputs = iota
 	inputs
+	uncut
 )
 
 // Column splits layers by their output features. Each rank gets the whole input, and returns its part.
@@ -44,6 +45,11 @@ func Column(pattern string) Plan { return Plan{pattern, outputs, []int{1}, 1} }
 
 // Row splits layers by their input features. Each rank gets its part of the input, and returns the whole.
 func Row(pattern string) Plan { return Plan{pattern, inputs, []int{1}, 1} }
+
+// Between names modules with parameters that run between a [Column] and a [Row], such as a norm that all
+// attention heads share. Each rank keeps them whole but applies them to its own part, so the ranks add up their
+// gradients. The module must take wrappers, and have its parameters in fields of its own.
+func Between(pattern string) Plan { return Plan{pattern: pattern, dim: uncut} }
 
 // Fused says that the features are those of several layers, end to end, so that each rank must get its part of
 // each. Give their number if they are equal, as 3 for queries, keys and values, or else their proportions,
@@ -66,11 +72,16 @@ func (p Plan) InMultiplesOf(features int) Plan {
 // Split leaves this rank with its part of the layers, in place, and makes them communicate. Call it on every
 // rank before Prepare, on models that have the same weights. A model from nn.Defer stays deferred. With a Tensor
 // axis of one rank it only checks the plans. If it fails, the model is unchanged.
+//
+// The adapters of package lora are split with their layers, so add them first.
 func Split(axes *dist.Axes, model any, plans ...Plan) error {
 	err := torch.Try(func() {
-		cuts := planCuts(axes.Tensor, model, plans)
+		cuts, between := planCuts(axes.Tensor, model, plans), planBetween(model, plans)
 		if axes.Tensor.Size() == 1 {
 			return
+		}
+		for _, m := range between {
+			sumGradients(axes.Tensor, m.Name, m.Module)
 		}
 		streams := &streams{rank: axes.Tensor.Rank(), device: axes.Tensor.Device()}
 		for _, c := range cuts {
@@ -89,6 +100,7 @@ type cut struct {
 	layer *nn.Linear
 	dim   int
 	spans []placement.Span
+	adapter
 }
 
 func planCuts(group *dist.Group, model any, plans []Plan) (cuts []cut) {
@@ -103,6 +115,9 @@ func planCuts(group *dist.Group, model any, plans []Plan) (cuts []cut) {
 		}
 	}
 	for _, plan := range plans {
+		if plan.dim == uncut {
+			continue
+		}
 		for path, module := range nn.Match(model, plan.pattern) {
 			layer, ok := module.(*nn.Linear)
 			earlier := slices.IndexFunc(cuts, func(c cut) bool { return c.layer == layer })
@@ -118,7 +133,11 @@ func planCuts(group *dist.Group, model any, plans []Plan) (cuts []cut) {
 			case len(names[layer.Weight]) > layers[layer]:
 				native.Fail("the weight of %q is tied, as %q, and cannot be split", path, slices.Sorted(slices.Values(names[layer.Weight])))
 			}
-			cuts = append(cuts, cut{path, layer, plan.dim, plan.spans(path, layer.Weight.Size(plan.dim), group)})
+			c := cut{path: path, layer: layer, dim: plan.dim, spans: plan.spans(path, layer.Weight.Size(plan.dim), group)}
+			if group.Size() > 1 {
+				c.adapter = adapterOf(path, layer)
+			}
+			cuts = append(cuts, c)
 		}
 	}
 	hasDim := func(dim int) bool { return slices.ContainsFunc(cuts, func(c cut) bool { return c.dim == dim }) }
@@ -157,6 +176,7 @@ func (p Plan) spans(path string, features int, group *dist.Group) (spans []place
 
 func (c cut) apply(axes *dist.Axes, streams *streams) {
 	c.keepPart(c.layer.Weight, axes)
+	c.splitAdapter(axes)
 	border := border{path: c.path, group: axes.Tensor, streams: streams}
 	if c.dim == inputs {
 		nn.Wrap(c.layer, "", row{c.layer, border})
