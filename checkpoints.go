@@ -46,6 +46,7 @@ func (a *Accelerator) Checkpoints(location string, state checkpoint.State, optio
 	a.stop.listen(a)
 	options = append([]checkpoint.Option{checkpoint.Logger(a.logger)}, options...)
 	for _, part := range state {
+		part = wholeModelOf(part)
 		if _, stateful := part.(checkpoint.Stateful); stateful && !a.isPrepared(part) {
 			continue
 		}
@@ -96,6 +97,12 @@ func (c *Checkpoints) parts(ctx context.Context) (checkpoint.State, error) {
 		if strings.HasPrefix(name, reservedPrefix) {
 			return nil, fmt.Errorf("%q cannot name a part of a checkpoint: names that start with %q are Gallop's", name, reservedPrefix)
 		}
+		if t, ok := part.(*trainable); ok {
+			if err := t.addParts(ctx, a, name, parts, c.state); err != nil {
+				return nil, fmt.Errorf("the state of %q: %w", name, err)
+			}
+			continue
+		}
 		parts[name] = a.stateOf(ctx, part, a.can.opener == nil)
 	}
 	c.warnOfUnsaved()
@@ -123,6 +130,7 @@ func (c *Checkpoints) ResumeOrFork(ctx context.Context, from string) (*checkpoin
 func (c *Checkpoints) load(ctx context.Context, read func(checkpoint.State) (*checkpoint.Info, error)) (*checkpoint.Info, error) {
 	a := c.a
 	for name, part := range c.state {
+		part = wholeModelOf(part)
 		_, isOptimizer := part.(optim.Optimizer)
 		_, isStateful := part.(checkpoint.Stateful)
 		needs := a.can.PrepareBeforeLoad && (isOptimizer || !isStateful && isModel(part)) || a.can.weightSharder != nil && isOptimizer

@@ -61,7 +61,7 @@ type contents struct {
 func contentsOf(state checkpoint.State) contents {
 	held := contents{subjects: map[string]any{}, tensors: map[uintptr]bool{}}
 	for name, p := range state {
-		subject := part.SubjectOf(p)
+		subject := wholeModelOf(part.SubjectOf(p))
 		held.subjects[name] = subject
 		if _, stateful := subject.(checkpoint.Stateful); stateful {
 			_, isOptimizer := subject.(optim.Optimizer)

@@ -18,11 +18,11 @@ const module = "github.com/gallop-ml/gallop"
 // and belongs to the longest entry that contains it.
 var layers = [][]string{
 	{"cmd", "examples", "bench", "internal/testing", "internal/layout"},
-	{"pretrained"},
+	{"pretrained", "internal/modeldir"},
 	{"."},
 	{"checkpoint", "track", "remote"},
 	{"ddp", "fsdp", "parallel", "amp", "data"},
-	{"nccl", "rng", "internal/float8", "internal/part", "internal/readback", "internal/syncnorm"},
+	{"nccl", "rng", "internal/float8", "internal/frozen", "internal/part", "internal/readback", "internal/syncnorm"},
 	{"torch/nn", "torch/optim", "torch/dist", "torch/cuda", "torch/weights", "torch/export", "internal/comm"},
 	// The layers above share these, which need tensors.
 	{"internal/attempt", "internal/clipguard", "internal/deferred", "internal/drift", "internal/finite", "internal/placement", "internal/pt2", "internal/tensorfile"},
