@@ -1,0 +1,51 @@
+package lora
+
+import (
+	"fmt"
+	"math"
+
+	"github.com/gallop-ml/gallop/torch"
+	"github.com/gallop-ml/gallop/torch/nn"
+)
+
+// The ends of a pair's keys, which are peft's. Package parallel knows a pair by them.
+const (
+	downKey = ".lora_A.weight"
+	upKey   = ".lora_B.weight"
+)
+
+// pair is the wrapper around one layer.
+type pair struct {
+	nn.Mode
+	Down *nn.Linear `nn:"lora_A"`
+	Up   *nn.Linear `nn:"lora_B"`
+
+	scale, dropout float64
+}
+
+// newPair draws as peft does, which makes both layers and then initialises them again.
+func newPair(s *site, config Config) *pair {
+	weight := s.layer.Weight
+	dtype := nn.WithDType(torch.Float32)
+	if weight.DType() == torch.Float64 {
+		dtype = nn.WithDType(torch.Float64)
+	}
+	p := &pair{scale: s.alpha / float64(s.rank), dropout: config.Dropout}
+	if config.RankStabilized {
+		p.scale = s.alpha / math.Sqrt(float64(s.rank))
+	}
+	p.Down = nn.NewLinear(weight.Size(1), s.rank, nn.WithBias(false), dtype)
+	p.Up = nn.NewLinear(s.rank, weight.Size(0), nn.WithBias(false), dtype)
+	nn.InitKaimingUniform(p.Down.Weight, nn.WithGain(nn.Gain("leaky_relu", nn.WithNegativeSlope(math.Sqrt(5)))))
+	nn.InitConstant(p.Up.Weight, 0)
+	nn.To(p, weight.Device())
+	return p
+}
+
+func (p *pair) String() string { return fmt.Sprintf("LoRA of rank %d", p.Down.Weight.Size(0)) }
+
+func (p *pair) Wrap(x *torch.Tensor, next nn.Func) *torch.Tensor {
+	y := next(x)
+	x = nn.Drop(x.To(p.Down.Weight.DType()), p.dropout, p.Training())
+	return y.Add(p.Up.Forward(p.Down.Forward(x)).MulScalar(p.scale)).To(y.DType())
+}
