@@ -1,4 +1,4 @@
-// Package recipe holds the flags and the training loop that the mnist and gpt examples share. Copy
+// Package recipe holds the flags and the training loop that the examples share. Copy
 // it rather than depend on it: like all the examples, it may change in any release.
 package recipe
 
@@ -54,7 +54,7 @@ func (f *Flags) Main(dataHelp string, train func(context.Context, *gallop.Accele
 	flag.IntVar(&f.SaveEvery, "save-every", 0, "updates between checkpoints")
 	flag.IntVar(&f.Keep, "keep", 3, "checkpoints to keep, or 0 for all")
 	flag.StringVar(&f.LogDir, "logdir", "", "folder for JSON Lines and TensorBoard metrics")
-	flag.StringVar(&f.Export, "export", "", "safetensors file for the trained weights")
+	flag.StringVar(&f.Export, "export", "", "where to write the trained weights")
 	flag.Parse()
 	given := map[string]bool{}
 	flag.Visit(func(f *flag.Flag) { given[f.Name] = true })

@@ -27,6 +27,14 @@ type Job[B any] struct {
 	Loader    *data.Loader[B]
 	Loss      func(B) *torch.Tensor
 	Options   []gallop.StepOption
+	// Saved, if set, is what checkpoints hold in place of the whole model.
+	Saved any
+	// Tokens, if set, counts a batch's, so that the run shows how many all ranks take in a second.
+	Tokens func(B) int
+	// Start, if set, runs on every rank before training, once the model is prepared and resumed.
+	Start func() error
+	// Export, if set, writes --export on every rank, in place of a file of the model's weights.
+	Export func() error
 	// Finish runs on every rank after training, and may add to the summary.
 	Finish func(summary map[string]any) error
 }
@@ -41,11 +49,16 @@ func Train[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Jo
 	var ckpt *gallop.Checkpoints
 	if f.Checkpoint != "" {
 		state := checkpoint.State{
-			"model": job.Model, "optimizer": job.Optimizer, "schedule": scheduler, "data": job.Loader,
+			"model": cmp.Or(job.Saved, job.Model), "optimizer": job.Optimizer, "schedule": scheduler, "data": job.Loader,
 			"last": checkpoint.PerRank(last),
 		}
 		ckpt = acc.Checkpoints(f.Checkpoint, state, checkpoint.Every(f.SaveEvery), checkpoint.Keep(f.Keep))
 		if _, err := ckpt.Resume(ctx); err != nil {
+			return err
+		}
+	}
+	if job.Start != nil {
+		if err := job.Start(); err != nil {
 			return err
 		}
 	}
@@ -56,12 +69,20 @@ func Train[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Jo
 		return err
 	}
 
-	start := time.Now()
-	err := loop(ctx, acc, f, job, func(step gallop.StepResult) error {
+	start, tokens := time.Now(), 0
+	err := loop(ctx, acc, f, job, func(step gallop.StepResult, window []B) error {
 		last.Loss = step.Loss
+		metrics := []any{"loss", step.Loss, "grad_norm", step.GradNorm}
+		if job.Tokens != nil {
+			for _, batch := range window {
+				tokens += job.Tokens(batch)
+			}
+			// This rank's rate stands for the others', which saves an exchange.
+			metrics = append(metrics, "tokens_per_second", float64(tokens*acc.Axes().Data.Size())/time.Since(start).Seconds())
+		}
 		// Logging reads the loss, which leaves a GPU idle until the next step has been queued.
 		if acc.Device() == torch.CPU || step.Number%10 == 0 || step.Number == f.Steps {
-			acc.Log(step.Number, "loss", step.Loss, "grad_norm", step.GradNorm)
+			acc.Log(step.Number, metrics...)
 		}
 		if ckpt == nil {
 			return nil
@@ -76,7 +97,15 @@ func Train[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Jo
 		return err
 	}
 	lastLoss := last.Loss.Item() // before the clock is read, as it waits for a GPU
-	summary := map[string]any{"steps": acc.Updates(), "train_seconds": time.Since(start).Seconds(), "loss": nil}
+	seconds := time.Since(start).Seconds()
+	summary := map[string]any{"steps": acc.Updates(), "train_seconds": seconds, "loss": nil}
+	if job.Tokens != nil {
+		total, err := acc.Sum(ctx, float64(tokens))
+		if err != nil {
+			return cmp.Or(err, stopped)
+		}
+		summary["tokens_per_second"] = total[0] / seconds
+	}
 	if stopped != nil {
 		summary["stopped"] = true
 	} else if err := finish(ctx, acc, f, job, ckpt, summary); err != nil {
@@ -93,7 +122,7 @@ func Train[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Jo
 	return cmp.Or(json.NewEncoder(os.Stdout).Encode(summary), stopped)
 }
 
-func loop[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Job[B], after func(gallop.StepResult) error) error {
+func loop[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Job[B], after func(gallop.StepResult, []B) error) error {
 	for acc.Updates() < f.Steps || f.Steps == 0 && job.Loader.Epoch() < f.Epochs {
 		for window, err := range job.Loader.Windows(ctx, f.Accumulate) {
 			if err != nil {
@@ -103,7 +132,7 @@ func loop[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Job
 			if err != nil {
 				return err
 			}
-			if err := after(step); err != nil || step.Number == f.Steps {
+			if err := after(step, window); err != nil || step.Number == f.Steps {
 				return err
 			}
 		}
@@ -121,8 +150,11 @@ func finish[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job J
 			return err
 		}
 	}
+	if job.Export == nil {
+		job.Export = func() error { return acc.SaveModel(ctx, f.Export, job.Model) }
+	}
 	if f.Export != "" {
-		if err := acc.SaveModel(ctx, f.Export, job.Model); err != nil {
+		if err := job.Export(); err != nil {
 			return err
 		}
 	}
