@@ -32,12 +32,9 @@ type ChatConfig struct {
 // RenderChat returns a conversation as the text that the model reads. For its ids, call
 // [Tokenizer.EncodeChat]: Encode could add a second start token.
 func (t *Tokenizer) RenderChat(messages []Message, config ChatConfig) (string, error) {
-	template, input, err := t.prepareChat(messages, config)
-	if err != nil {
-		return "", chatError(err)
-	}
-	text, err := template.Render(input)
-	return text, chatError(err)
+	config.SpecialTokensAsText = false // the text is the same
+	r, err := t.render(messages, config, false)
+	return r.text, chatError(err)
 }
 
 // EncodeChat returns the ids of a conversation, as apply_chat_template does in Python.
@@ -93,44 +90,71 @@ func (t *Tokenizer) prepareChat(messages []Message, config ChatConfig) (*chat.Te
 	return template, input, err
 }
 
-// chatTokens returns a conversation's tokens, and with mark, the assistant's turns.
-func (t *Tokenizer) chatTokens(messages []Message, config ChatConfig, mark bool) (tokens []pipeline.Token, turns []chat.Span, err error) {
+// rendering is a conversation's text, with the places in it that were asked for.
+type rendering struct {
+	text    string
+	turns   []chat.Span // the assistant's
+	literal []chat.Span // special tokens that stay text
+}
+
+func (t *Tokenizer) render(messages []Message, config ChatConfig, mark bool) (r rendering, err error) {
 	template, input, err := t.prepareChat(messages, config)
+	switch {
+	case err != nil:
+	case mark && config.SpecialTokensAsText:
+		r, err = t.renderBoth(template, input)
+	case mark:
+		r.text, r.turns, err = template.AssistantSpans(input, t.special)
+	case config.SpecialTokensAsText:
+		r.text, r.literal, err = template.RenderProtected(input, t.special)
+	default:
+		r.text, err = template.Render(input)
+	}
+	return r, err
+}
+
+// renderBoth takes two renders. If the template writes the date and midnight falls between them, it tries again.
+func (t *Tokenizer) renderBoth(template *chat.Template, input chat.Input) (rendering, error) {
+	for range 3 {
+		text, turns, err := template.AssistantSpans(input, t.special)
+		if err != nil {
+			return rendering{}, err
+		}
+		again, literal, err := template.RenderProtected(input, t.special)
+		if err != nil || again == text {
+			return rendering{text, turns, literal}, err
+		}
+	}
+	return rendering{}, errors.New("the template gives another text each time: set ChatConfig.Template to one that does not write the time")
+}
+
+// chatTokens returns a conversation's tokens, and with mark, the assistant's turns.
+func (t *Tokenizer) chatTokens(messages []Message, config ChatConfig, mark bool) ([]pipeline.Token, []chat.Span, error) {
+	r, err := t.render(messages, config, mark)
 	if err != nil {
 		return nil, nil, err
 	}
-	var text string
-	var literal []chat.Span
-	if mark {
-		text, turns, err = template.AssistantSpans(input, t.special)
-	} else if !config.SpecialTokensAsText {
-		text, err = template.Render(input)
-	}
-	if err == nil && config.SpecialTokensAsText {
-		marked := text
-		text, literal, err = template.RenderProtected(input, t.special)
-		if err == nil && mark && text != marked {
-			err = errors.New("the template gave two texts for one conversation, as one that writes the time may: fix the time with ChatConfig.Vars")
-		}
-	}
-	if err == nil {
-		err = checkText(text)
-	}
-	switch {
-	case err != nil:
+	if err := checkText(r.text); err != nil {
 		return nil, nil, err
-	case t.engine != nil:
-		tokens, err = t.chatWithEngine(text, literal, mark)
-		return tokens, turns, err
-	case t.config.SplitSpecial:
-		return t.pipeline.Encode(text, always), turns, nil
 	}
-	return t.pipeline.Encode(text, func(token pipeline.Token) bool {
-		// The normalizer may make a special token of other text, which no template would write.
-		end := min(int(token.End)+utf8.UTFMax-1, len(text))
-		respelled := !strings.Contains(text[token.Start:end], t.pipeline.Token(token.ID))
-		return overlaps(literal, token) || config.SpecialTokensAsText && respelled
-	}), turns, nil
+	if t.engine != nil {
+		tokens, err := t.chatWithEngine(r.text, r.literal, mark)
+		return tokens, r.turns, err
+	}
+	var keepAsText func(pipeline.Token) bool
+	switch {
+	case t.config.SplitSpecial:
+		keepAsText = always
+	case config.SpecialTokensAsText:
+		keepAsText = func(token pipeline.Token) bool { return overlaps(r.literal, token) || t.respelled(r.text, token) }
+	}
+	return t.pipeline.Encode(r.text, keepAsText), r.turns, nil
+}
+
+// respelled reports whether the normalizer made a special token out of other text, which no template would write.
+func (t *Tokenizer) respelled(text string, token pipeline.Token) bool {
+	end := min(int(token.End)+utf8.UTFMax-1, len(text)) // End may lie inside the last character
+	return !strings.Contains(text[token.Start:end], t.pipeline.Token(token.ID))
 }
 
 // overlaps reports whether a token has a byte in one of spans, which are in order.

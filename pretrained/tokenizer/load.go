@@ -177,6 +177,7 @@ func readMerges(f files) (*pipeline.Spec, error) {
 		return nil, err
 	}
 	for i, line := range strings.Split(f.text(mergesFile), "\n") {
+		line = strings.TrimRight(line, " ")
 		if line == "" || strings.HasPrefix(line, "#version") {
 			continue
 		}

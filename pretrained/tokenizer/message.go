@@ -29,7 +29,7 @@ type ToolCall struct {
 type FunctionCall struct {
 	Name string `json:"name" parquet:"name"`
 	// Arguments is JSON, and reaches the template as it is. Most templates expect an object.
-	Arguments json.RawMessage `json:"arguments,omitempty" parquet:"arguments,optional"`
+	Arguments json.RawMessage `json:"arguments,omitempty" parquet:"arguments,optional,json"`
 }
 
 // encode returns the message as a template sees it.

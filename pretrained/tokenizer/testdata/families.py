@@ -127,7 +127,7 @@ class Families:
 
 
 def with_odd_tokens(tokenizer: Tokenizer) -> Tokenizer:
-    """Adds a token for each combination of settings, and some that overlap or are ordinary words."""
+    """Adds a token for each combination of settings, and some that overlap or are words."""
     settings = ["lstrip", "rstrip", "single_word", "normalized", "special"]
     odd = [
         AddedToken(f"<T{n}>", **{s: bool(n >> i & 1) for i, s in enumerate(settings)})
@@ -157,7 +157,7 @@ def changed(tokenizer: Tokenizer, **parts: object) -> Tokenizer:
 def save(
     folder: str, tokenizer: Tokenizer, model_type: str = "", old: bool = False, **config: object
 ) -> None:
-    """With old, merges are strings and the added tokens are in the config too, as transformers 4 wrote them."""
+    """With old, merges are strings and added tokens are in the config, as in transformers 4."""
     spec = json.loads(tokenizer.to_str())
     if old:
         spec["model"]["merges"] = [" ".join(merge) for merge in spec["model"]["merges"]]

@@ -60,7 +60,8 @@ func translate(source string) (string, error) {
 }
 
 func escape(s string, inClass bool) (translated string, ok bool) {
-	if len(s) == 2 && strings.Contains("rntfv !\"#$%&'()*+,-./:;<=>?@[\\]^_`{|}~", s[1:]) {
+	const same = "rntfv !\"#$%&'()*+,-./:;<=>?@[\\]^_`{|}~"
+	if len(s) == 2 && strings.ContainsRune(same, rune(s[1])) {
 		return s, true
 	}
 	ranges := class(s)

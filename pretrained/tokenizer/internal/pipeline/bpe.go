@@ -180,8 +180,8 @@ func (b *bpe) appendLetters(symbols []symbol, word string) []symbol {
 		}
 	}
 	unknown := Token{ID: none}
-	for start, end := int32(0), int32(0); int(start) < len(word); start = end {
-		end = start + 1
+	for start := int32(0); int(start) < len(word); {
+		end := start + 1
 		id := b.letters[word[start]]
 		if !b.byteLevel && word[start] >= utf8.RuneSelf {
 			_, size := utf8.DecodeRuneInString(word[start:])
@@ -203,6 +203,7 @@ func (b *bpe) appendLetters(symbols []symbol, word string) []symbol {
 			add(unknown)
 			unknown = Token{b.unknown, start, end}
 		}
+		start = end
 	}
 	add(unknown)
 	return symbols

@@ -24,7 +24,8 @@ func (t text) source(i int) int32 {
 
 // token places an id at the bytes from start to end.
 func (t text) token(id int32, start, end int) Token {
-	return Token{id, t.source(start), t.source(end-1) + 1}
+	first, last := t.source(start), t.source(end-1) // normal forms reorder marks
+	return Token{id, min(first, last), max(first, last) + 1}
 }
 
 func (t text) slice(start, end int) text {
