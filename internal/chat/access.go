@@ -98,6 +98,9 @@ func (r *renderer) path(v, attribute value) value {
 }
 
 func (r *renderer) slice(v, from, to, by value) value {
+	if r.is(v, markupKind) {
+		refuse("slicing the result of the filter safe")
+	}
 	if !r.is(v, stringKind, listKind, tupleKind, rangeKind) {
 		fail("it slices a value of type %s", r.kind(v))
 	}

@@ -123,7 +123,7 @@ func (w *rewriter) comparison() string {
 	left := w.sum()
 	var links []string
 	for {
-		operator := ""
+		var operator string
 		switch {
 		case slices.ContainsFunc([]string{"==", "!=", "<", "<=", ">", ">=", "in"}, w.sees):
 			operator = w.next().text
@@ -195,10 +195,13 @@ func (w *rewriter) test(code string) string {
 // arguments reads the rest of a call. The keywords go in a dict, since the library loses their order.
 func (w *rewriter) arguments() (keywords string, positional []string) {
 	var pairs []string
+	spread := ""
 	w.list(")", func() {
 		switch {
-		case w.sees("*") || w.sees("**"):
-			refuse("passing arguments with %s", w.peek().text)
+		case w.sees("*") || spread != "":
+			refuse("passing arguments with *, or after **,")
+		case w.accept("**"):
+			spread = w.expression()
 		case w.ahead(1).is("="):
 			pairs = append(pairs, quote(w.name()))
 			w.expect("=")
@@ -209,6 +212,9 @@ func (w *rewriter) arguments() (keywords string, positional []string) {
 			positional = append(positional, w.expression())
 		}
 	})
+	if spread != "" {
+		return call("spread", append([]string{spread}, pairs...)...), positional
+	}
 	if pairs == nil {
 		return "none", positional
 	}

@@ -150,17 +150,19 @@ func (r *renderer) sequenceFilter(v value, a arguments) value {
 		return r.reverse(v)
 	case "items":
 		a.bind(0)
-		if v.IsUndefined() {
-			return r.generator(nil)
-		}
-		return r.generator(r.pairs(v))
+		return r.generator(func() []value {
+			if v.IsUndefined() {
+				return nil
+			}
+			return r.pairs(v)
+		})
 	case "join":
 		args := a.bind(0, "d", "attribute")
 		return r.join(r.str(args[0]), r.items(v), func(item value) string { return r.str(r.path(item, args[1])) })
 	case "map":
-		return r.mapFilter(v, a)
+		return r.generator(func() []value { return r.mapFilter(v, a) })
 	case "select", "reject", "selectattr", "rejectattr":
-		return r.selectFilter(v, a)
+		return r.generator(func() []value { return r.selectFilter(v, a) })
 	case "sort":
 		args := a.bind(0, "reverse", "case_sensitive", "attribute")
 		return r.sequence(listKind, r.sorted(r.items(v), r.sortKey(args[2], args[1]), args[0].IsTruthy())...)
@@ -168,7 +170,7 @@ func (r *renderer) sequenceFilter(v value, a arguments) value {
 		return r.dictSort(v, a)
 	case "unique":
 		args := a.bind(0, "case_sensitive", "attribute")
-		return r.unique(r.items(v), r.sortKey(args[1], args[0]))
+		return r.generator(func() []value { return r.unique(r.items(v), r.sortKey(args[1], args[0])) })
 	case "min", "max":
 		args := a.bind(0, "case_sensitive", "attribute")
 		sorted := r.sorted(r.items(v), r.sortKey(args[1], args[0]), a.callee == "max")
@@ -201,7 +203,7 @@ func (r *renderer) reverse(v value) value {
 	case generatorKind:
 		return r.sequence(listKind, items...)
 	}
-	return r.generator(items)
+	return r.generator(func() []value { return items })
 }
 
 // truthyItems is what map and select loop over. They take anything false for an empty list.
@@ -212,25 +214,25 @@ func (r *renderer) truthyItems(v value) []value {
 	return r.items(v)
 }
 
-func (r *renderer) mapFilter(v value, a arguments) value {
+func (r *renderer) mapFilter(v value, a arguments) []value {
 	if len(a.positional) > 0 {
 		inner := arguments{r.string(a.positional[0]), a.positional[1:], a.keywords}
-		return r.generator(each(r.truthyItems(v), func(item value) value { return r.filter(item, inner) }))
+		return each(r.truthyItems(v), func(item value) value { return r.filter(item, inner) })
 	}
 	args := a.bind(1, "attribute", "default")
 	if given(args[1]) && strings.Contains(r.str(args[0]), ".") {
 		refuse("map with a default and a dotted attribute")
 	}
-	return r.generator(each(r.truthyItems(v), func(item value) value {
+	return each(r.truthyItems(v), func(item value) value {
 		item = r.path(item, args[0])
 		if item.IsUndefined() && given(args[1]) {
 			return args[1]
 		}
 		return item
-	}))
+	})
 }
 
-func (r *renderer) selectFilter(v value, a arguments) value {
+func (r *renderer) selectFilter(v value, a arguments) []value {
 	attribute, rest := jinja.None(), a.positional
 	if strings.HasSuffix(a.callee, "attr") {
 		if len(rest) == 0 {
@@ -248,7 +250,7 @@ func (r *renderer) selectFilter(v value, a arguments) value {
 			chosen = append(chosen, item)
 		}
 	}
-	return r.generator(chosen)
+	return chosen
 }
 
 func (r *renderer) sortKey(attribute, caseSensitive value) func(value) value {
@@ -291,7 +293,7 @@ func (r *renderer) dictSort(v value, a arguments) value {
 	return r.sequence(listKind, r.sorted(r.pairs(v), r.sortKey(newInt(position), args[0]), args[2].IsTruthy())...)
 }
 
-func (r *renderer) unique(items []value, key func(value) value) value {
+func (r *renderer) unique(items []value, key func(value) value) []value {
 	var kept, keys []value
 	for _, item := range items {
 		if k := r.hashable(key(item)); !r.contains(jinja.NewList(keys), k) {
@@ -299,5 +301,5 @@ func (r *renderer) unique(items []value, key func(value) value) value {
 			keys = append(keys, k)
 		}
 	}
-	return r.generator(kept)
+	return kept
 }

@@ -202,7 +202,7 @@ func unescape(sequence string) string {
 		return ""
 	case letter >= '0' && letter <= '7':
 		digits, base = sequence[1:], 8
-	case letter < utf8.RuneSelf && !strings.Contains("xuUN", sequence[1:2]):
+	case letter < utf8.RuneSelf && !strings.ContainsRune("xuUN", rune(letter)):
 		return sequence
 	}
 	code, err := strconv.ParseInt(digits, base, 32)

@@ -3,7 +3,7 @@ package chat
 // A template is a program from a stranger, so everything that it can use up has a limit.
 const (
 	maxSource    = 1 << 20 // bytes of a template
-	maxTagTokens = 5000
+	maxTagTokens = 2000
 	maxDepth     = 200     // of tags, expressions, macro calls and values
 	maxRange     = 100_000 // as in Jinja's sandbox
 
@@ -15,7 +15,7 @@ const (
 // A budget is what one call of a Template's method may still use. Bytes are never given back.
 type budget struct{ steps, bytes int }
 
-var fullBudget = budget{steps: 50_000_000, bytes: 1 << 30}
+var fullBudget = budget{steps: 50_000_000, bytes: 512 << 20}
 
 func (b *budget) spend(steps int) {
 	b.steps -= steps
@@ -24,11 +24,18 @@ func (b *budget) spend(steps int) {
 	}
 }
 
+// check fails if the budget ran out in something whose error was put aside.
+func (b *budget) check() {
+	b.spend(0)
+	b.allocate(0, 1)
+}
+
 func (b *budget) read(s string) { b.spend(1 + len(s)/bytesPerStep) }
 
 // allocate is called before count things of a size are made.
 func (b *budget) allocate(count, size int) {
 	if size > 0 && count > b.bytes/size {
+		b.bytes = -1
 		fail("it makes more than %d MiB of text and lists: check the template's loops, or shorten the conversation", fullBudget.bytes>>20)
 	}
 	b.bytes -= count * size

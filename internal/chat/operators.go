@@ -54,7 +54,12 @@ func (r *renderer) repeat(v value, count int) value {
 		return r.sequence(r.kind(v), slices.Repeat(v.AsList().Items, count)...)
 	}
 	r.allocate(count, len(v.AsString()))
-	return r.mapped(v.AsString(), func(s string) string { return strings.Repeat(s, count) })
+	b := builder{r: r}
+	for i := 0; i < count && v.IsTruthy(); i++ {
+		r.spend(1)
+		b.add(v.AsString())
+	}
+	return b.value()
 }
 
 func integerArithmetic(operator string, a, b int) value {

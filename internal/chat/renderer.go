@@ -66,6 +66,7 @@ var bindings = map[string]func(r *renderer, args []value) value{
 	"macro":     (*renderer).macro,
 	"invoke":    (*renderer).invoke,
 	"mapping":   (*renderer).mapping,
+	"spread":    (*renderer).spread,
 	"number":    (*renderer).number,
 	"defined":   func(_ *renderer, a []value) value { return defined(a[0], "the variable loop") },
 	"list":      func(r *renderer, a []value) value { return r.sequence(listKind, a...) },
@@ -157,6 +158,19 @@ func (r *renderer) mapping(args []value) value {
 		dict.AsDict().Set(pair[0].AsString(), pair[1])
 	}
 	return dict
+}
+
+// spread takes the dict after **, and the keywords and values before it.
+func (r *renderer) spread(args []value) value {
+	entries := slices.Clone(args[1:])
+	for _, pair := range r.pairs(args[0]) {
+		entries = append(entries, pair.AsList().Items...)
+	}
+	keywords := r.mapping(entries)
+	if 2*keywords.AsDict().Len() < len(entries) {
+		fail("it passes an argument twice")
+	}
+	return keywords
 }
 
 func (r *renderer) number(args []value) value {

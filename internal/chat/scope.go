@@ -9,7 +9,8 @@ type scope struct {
 	parent      *scope
 	id          int
 	loop, macro bool
-	branches    int // how many if tags are open
+	jumps       bool // it has a break or a continue
+	branches    int  // how many if tags are open
 
 	mentioned map[string]bool
 	stored    []string

@@ -17,11 +17,12 @@ type rewriter struct {
 	scope      *scope
 	scopes     []*scope
 	aliases    map[string]string // the code for the variables that a loop's filter reads
-	attributes []string          // the attributes of namespaces assigned so far
+	assignedAt map[string]int    // the token at which each attribute of a namespace was last assigned
 	generation bool              // whether there is a generation tag
 }
 
 func (w *rewriter) run() string {
+	w.assignedAt = map[string]int{}
 	w.scoped(false, func() { w.body() })
 	for _, s := range w.scopes {
 		s.fill(w.code)
@@ -105,6 +106,7 @@ func (w *rewriter) tag() {
 		if !w.scope.loop {
 			fail("{%% %s %%} is not directly in a loop", word)
 		}
+		w.scope.jumps = true
 		w.emit("%s", word)
 	case "autoescape", "block", "call", "extends", "filter", "from", "import", "include", "print", "with":
 		refuse("the tag %q", word)
@@ -143,19 +145,23 @@ func (w *rewriter) forTag() {
 		refuse("a recursive loop")
 	}
 
-	assigned := len(w.attributes)
-	end := ""
+	end, jumps := "", false
 	w.scoped(true, func() {
 		w.emit("%s", header)
 		w.scope.start = w.reserve()
 		w.assign(targets, "item")
 		end = w.block("else", "endfor")
+		jumps = w.scope.jumps
 	})
 	// Jinja filters an item when the loop reaches it, and the library filters them all first.
 	for _, t := range filter {
-		if t.kind == nameToken && slices.Contains(w.attributes[assigned:], t.text) {
+		if t.kind == nameToken && w.assignedAt[t.text] > filterStart {
 			refuse("a loop that assigns the attribute %q, which its filter reads,", t.text)
 		}
+	}
+	if end == "else" && jumps {
+		// Jinja runs the else if no pass reached the end of the body.
+		refuse("a loop with an else and a break or continue")
 	}
 	if end == "else" {
 		w.emit("else")
@@ -173,7 +179,9 @@ func (w *rewriter) loopFilter(targets []string) string {
 			w.aliases[target] = fmt.Sprintf("unpack(item, %d)[%d]", len(targets), i)
 		}
 	}
-	return fmt.Sprintf("(%s or %s)", w.visit(), w.expression())
+	var code string
+	w.scoped(false, func() { code = fmt.Sprintf("(%s or %s)", w.visit(), w.expression()) })
+	return code
 }
 
 // targets reads the names that a for or set tag assigns.
@@ -207,7 +215,7 @@ func (w *rewriter) setTag() {
 		return
 	}
 	attribute := w.name()
-	w.attributes = append(w.attributes, attribute)
+	w.assignedAt[attribute] = w.at
 	w.do("assign(%s, %s, %s)", w.scope.load(targets[0]), quote(attribute), w.assigned())
 }
 

@@ -63,7 +63,10 @@ func (t *Template) AssistantSpans(in Input, endTokens []string) (text string, sp
 	if t.generation {
 		spans, err = taggedSpans(out)
 	} else {
-		spans, err = findTurns(r, out, newTokenSet(endTokens))
+		spans, err = findTurns(r, out, r.tokenSet(endTokens))
+	}
+	if err == nil {
+		err = catch(r.check)
 	}
 	if err != nil {
 		return "", nil, fmt.Errorf("finding the assistant's text: %w", err)
@@ -74,14 +77,19 @@ func (t *Template) AssistantSpans(in Input, endTokens []string) (text string, sp
 // RenderProtected returns Render's text, and the places in it, in order, where one of specialTokens came
 // from the messages or the tools, wholly or in part.
 func (t *Template) RenderProtected(in Input, specialTokens []string) (text string, literal []Span, err error) {
-	_, out, err := t.render(in, true)
+	r, out, err := t.render(in, true)
 	if err != nil {
 		return "", nil, err
 	}
-	for place := range newTokenSet(specialTokens).find(out.text, Span{0, len(out.text)}) {
-		if len(overlapping(out.pieces, place)) > 0 {
-			literal = append(literal, place)
+	err = catch(func() {
+		for place := range r.tokenSet(specialTokens).find(out.text, Span{0, len(out.text)}) {
+			if len(overlapping(out.pieces, place)) > 0 {
+				literal = append(literal, place)
+			}
 		}
+	})
+	if err != nil {
+		return "", nil, fmt.Errorf("finding the special tokens in the chat template's text: %w", err)
 	}
 	return out.text, literal, nil
 }

@@ -7,12 +7,13 @@ import (
 
 // A tokenSet finds special tokens in a text.
 type tokenSet struct {
+	budget *budget
 	tokens []string
 	starts [256]bool
 }
 
-func newTokenSet(tokens []string) *tokenSet {
-	set := &tokenSet{tokens: tokens}
+func (b *budget) tokenSet(tokens []string) *tokenSet {
+	set := &tokenSet{budget: b, tokens: tokens}
 	for _, token := range tokens {
 		if token != "" {
 			set.starts[token[0]] = true
@@ -39,6 +40,7 @@ func (set *tokenSet) longest(text string) (length int) {
 	if !set.starts[text[0]] {
 		return 0
 	}
+	set.budget.spend(1 + len(set.tokens)/32)
 	for _, token := range set.tokens {
 		if len(token) > length && strings.HasPrefix(text, token) {
 			length = len(token)

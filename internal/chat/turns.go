@@ -32,75 +32,114 @@ func (out rendering) anchors() (anchors []piece) {
 	return anchors
 }
 
-func startOf(anchors []piece, i, otherwise int) int {
-	if i < len(anchors) {
-		return anchors[i].Start
-	}
-	return otherwise
-}
-
 // A gap is the template's text between two anchors.
 type gap struct {
 	Span
 	before, after int // the anchors' messages; at the ends of the text, -1 and the number of messages
 }
 
-// A question is all that the place of a turn's start or end in a gap depends on.
+// A question is what the place of a turn's start or end in a gap depends on.
 type question struct {
 	text, role string // the gap, and the role of the message before it
 	distance   int    // from that message to the turn
-	end        bool
+	end, calls bool   // whether it asks for the end, and of a turn with tool calls
 }
 
 type turnFinder struct {
 	rendering
 	sample
-	r         *renderer
-	anchors   []piece
-	endTokens *tokenSet
-	answers   map[question]int
+	r          *renderer
+	endTokens  *tokenSet
+	anchors    []piece
+	lastAnchor map[int]int // by message
+	answers    map[question]int
+
+	message, anchor int // how far the search has come
+	reached         int // the anchor after those of the latest message that has any
+	spans           []Span
 }
+
+const addTags = "Mark the assistant's text in the template with {% generation %} tags"
+
+// otherNames are what data sets call the assistant. Taking those turns for the user's would train on nothing.
+var otherNames = []string{"assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai"}
 
 func findTurns(r *renderer, out rendering, endTokens *tokenSet) (spans []Span, err error) {
 	f := turnFinder{rendering: out, r: r, anchors: out.anchors(), endTokens: endTokens, answers: map[question]int{}}
 	for i := range r.messages {
-		if role := f.role(i); slices.Contains([]string{"", "gpt", "model", "bot", "ai", "Assistant", "ASSISTANT"}, role) {
+		if role := f.role(i); role == "" || (role != "assistant" && slices.Contains(otherNames, strings.ToLower(role))) {
 			return nil, fmt.Errorf(`message %d has the role %q: give each message a role, and the assistant's the role "assistant"`, i, role)
 		}
 	}
-	f.sample = takeSample(r, endTokens)
-	lastAnchor := map[int]int{}
+	if f.sample, err = takeSample(r, endTokens); err != nil {
+		return nil, err
+	}
+	f.lastAnchor = map[int]int{}
 	for i, anchor := range f.anchors {
-		lastAnchor[anchor.message] = i
+		f.lastAnchor[anchor.message] = i
 	}
 
-	next := 0 // the first anchor that no earlier turn has passed
-	for i := 0; i < len(r.messages); i++ {
-		if f.role(i) != "assistant" {
-			continue
+	for f.message < len(r.messages) {
+		first := f.message
+		if f.role(first) == "assistant" {
+			err = catch(f.turn)
 		}
-		for next < len(f.anchors) && f.anchors[next].message < i {
-			next++
-		}
-		first, opening := i, f.gap(next)
-		var span Span
-		err := catch(func() {
-			i, next = f.extent(i, next, lastAnchor)
-			span.Start = f.start(first, opening)
-			span.End = f.end(i, f.gap(next), span.Start)
-			if len(spans) > 0 && span.Start < spans[len(spans)-1].End {
-				fail("writes it within the turn before")
-			}
-		})
 		if err != nil {
-			return nil, fmt.Errorf("message %d is the assistant's, and the chat template %w. "+
-				"Change the conversation, or mark the assistant's text in the template with {%% generation %%} tags", first, err)
+			return nil, fmt.Errorf("message %d is the assistant's, and the chat template %w. %s, or change the conversation", first, err, addTags)
 		}
-		if span.Start < span.End {
-			spans = append(spans, span)
+		if last, written := f.lastAnchor[f.message]; written {
+			f.reached = last + 1
+		}
+		f.message++
+	}
+	return f.spans, nil
+}
+
+// turn adds the span of the turn that starts with the present message.
+func (f *turnFinder) turn() {
+	// A turn with no anchor follows the last message that has one. A system message may come later still.
+	_, written := f.lastAnchor[f.message]
+	for f.anchor < len(f.anchors) && f.anchors[f.anchor].message < f.message && (written || f.anchor < f.reached) {
+		f.anchor++
+	}
+	first, opening := f.message, f.gap()
+	f.pass()
+	// Some templates join consecutive messages into one turn.
+	for g := f.gap(); g.after == f.message+1 && f.role(g.after) == "assistant" && isBlank(f.at(g.Span)); g = f.gap() {
+		f.message++
+		f.pass()
+	}
+	start := f.start(first, opening)
+	if len(f.spans) > 0 && start < f.spans[len(f.spans)-1].End {
+		fail("writes it within the turn before")
+	}
+	if end := f.end(f.message, f.gap(), start); start < end {
+		f.spans = append(f.spans, Span{start, end})
+	}
+}
+
+// pass moves past the anchors of the present message, which must have no others among them.
+func (f *turnFinder) pass() {
+	last, written := f.lastAnchor[f.message]
+	if !written {
+		// Templates drop the reasoning of earlier turns, which may be all that one has.
+		content := f.field(f.message, "content")
+		if content.IsString() && !isBlank(content.AsString()) && !strings.Contains(content.AsString(), "</think>") {
+			fail("does not write its content")
+		}
+		if f.field(f.message, "tool_calls").IsTruthy() {
+			fail("does not write its tool calls")
+		}
+		return
+	}
+	if last < f.anchor {
+		fail("writes it before an earlier message")
+	}
+	for ; f.anchor <= last; f.anchor++ {
+		if other := f.anchors[f.anchor]; other.message != f.message {
+			fail("writes %.40q, which is from another message or a tool, before the end of it", f.at(other.Span))
 		}
 	}
-	return spans, nil
 }
 
 func (f *turnFinder) field(message int, name string) value {
@@ -117,49 +156,21 @@ func (f *turnFinder) role(message int) string {
 	return ""
 }
 
-// gap returns the gap before an anchor.
-func (f *turnFinder) gap(anchor int) gap {
+// gap returns the gap before the present anchor.
+func (f *turnFinder) gap() gap {
 	g := gap{Span{0, len(f.text)}, -1, len(f.r.messages)}
-	if anchor > 0 {
-		g.Start = f.anchors[anchor-1].End
-		g.before = f.anchors[anchor-1].message
+	if f.anchor > 0 {
+		g.Start = f.anchors[f.anchor-1].End
+		g.before = f.anchors[f.anchor-1].message
 	}
-	if anchor < len(f.anchors) {
-		g.End = f.anchors[anchor].Start
-		g.after = f.anchors[anchor].message
+	if f.anchor < len(f.anchors) {
+		g.End = f.anchors[f.anchor].Start
+		g.after = f.anchors[f.anchor].message
 	}
 	return g
 }
 
 func (f *turnFinder) at(s Span) string { return f.text[s.Start:s.End] }
-
-// extent passes the anchors of the turn that starts with a message and an anchor. It returns the turn's
-// last message, since some templates join consecutive ones, and the anchor after the turn.
-func (f *turnFinder) extent(message, anchor int, lastAnchor map[int]int) (int, int) {
-	for {
-		last, written := lastAnchor[message]
-		if !written {
-			// Templates drop the reasoning of earlier turns, which may be all that one has.
-			if content := f.field(message, "content"); content.IsString() && !isBlank(content.AsString()) && !strings.Contains(content.AsString(), "</think>") {
-				fail("does not write its content")
-			}
-			return message, anchor
-		}
-		if last < anchor {
-			fail("writes it before an earlier message")
-		}
-		for ; anchor <= last; anchor++ {
-			if other := f.anchors[anchor].message; other != message {
-				fail("writes other text from the conversation or its tools, %.40q, before the end of it", f.at(f.anchors[anchor].Span))
-			}
-		}
-		g := f.gap(anchor)
-		if g.after != message+1 || f.role(g.after) != "assistant" || !isBlank(f.at(g.Span)) {
-			return message, anchor
-		}
-		message++
-	}
-}
 
 // tail renders the first few messages, and returns what follows the last anchor.
 func (f *turnFinder) tail(count int, generationPrompt bool) (string, error) {
@@ -172,7 +183,7 @@ func (f *turnFinder) tail(count int, generationPrompt bool) (string, error) {
 
 // remember returns a place in a gap, and works it out only for the first gap of its sort.
 func (f *turnFinder) remember(g gap, message int, end bool, find func() int) int {
-	q := question{f.at(g.Span), f.role(g.before), message - g.before, end}
+	q := question{f.at(g.Span), f.role(g.before), message - g.before, end, end && f.field(message, "tool_calls").IsTruthy()}
 	offset, known := f.answers[q]
 	if !known {
 		offset = find() - g.Start
@@ -186,44 +197,54 @@ func (f *turnFinder) start(message int, g gap) int {
 	return f.remember(g, message, false, func() int {
 		text := f.at(g.Span)
 		prompted, err := f.tail(message, true)
-		shared := commonPrefix(prompted, text)
-		switch {
-		case err == nil && message > 0 && shared == len(prompted) && strings.HasPrefix(text[shared:], f.header):
-			return g.Start + shared + len(f.header)
-		case err == nil && message > 0 && (shared == len(prompted) || f.endsHeader(message, prompted, shared)):
-			return g.Start + shared
+		if err == nil && message > 0 {
+			if length, found := f.headerEnd(message, text, prompted); found {
+				return g.Start + length
+			}
 		}
-		// The conversation so far says nothing, as when the assistant speaks first.
+		// The messages so far show nothing, as when the assistant speaks first.
 		if header := f.prompt + f.header; !isBlank(header) && g.after == message && strings.Contains(text, header) {
 			return g.Start + strings.LastIndex(text, header) + len(header)
 		}
 		if err != nil {
 			fail("fails on the messages before it (%v)", err)
 		}
-		fail("puts %.80q before it, where its generation prompt has %.80q", text, prompted)
+		if message == 0 {
+			fail("does not open it with the header of its generation prompt")
+		}
+		shared := commonPrefix(prompted, text)
+		fail("puts %.80q before it, where its generation prompt has %.80q", text[shared:], prompted[shared:])
 		return 0
 	})
 }
 
-// endsHeader reports whether the first bytes of what follows the messages before a turn hold all of its
-// header. What is left of the generation prompt may be a start that the turn lacks, such as <think>.
-func (f *turnFinder) endsHeader(message int, prompted string, shared int) bool {
-	rest := strings.TrimLeftFunc(prompted[shared:], isSpace)
-	if rest == "" {
-		return true
+// headerEnd compares the gap before a message with the generation prompt after the messages before it.
+func (f *turnFinder) headerEnd(message int, text, prompted string) (length int, found bool) {
+	if strings.HasPrefix(text, prompted+f.header) {
+		return len(prompted + f.header), true
 	}
 	unprompted, err := f.tail(message, false)
-	return err == nil && strings.ContainsAny(rest[:1], tagOpeners) && shared > commonPrefix(prompted, unprompted)
+	if err != nil || !isBlank(f.header) {
+		return 0, false
+	}
+	shared := commonPrefix(prompted, text)
+	switch rest := strings.TrimLeftFunc(prompted[shared:], isSpace); {
+	case rest == "":
+		return shared, true
+	case strings.ContainsAny(rest[:1], tagOpeners) && shared > commonPrefix(prompted, unprompted):
+		return shared, true // the prompt goes on with something that this turn lacks, such as <think>
+	}
+	return len(text), text == unprompted // this turn has no header
 }
 
 // end returns the place in a gap where the turn of a message ends.
 func (f *turnFinder) end(message int, g gap, start int) int {
 	from := max(start, g.Start)
-	if closer, found := f.closer(Span{from, g.End}); found {
-		// If the next message has no anchor, the closer could be that one's.
-		if g.after == message+1 || isBlank(f.text[from:closer.Start]) {
-			return closer.End
-		}
+	closer, found := f.closer(Span{from, g.End})
+	follows := func(at int) bool { return found && isBlank(f.text[min(at, closer.Start):closer.Start]) }
+	// If the next message has no anchor, a closer further on could be that one's.
+	if follows(from) || (found && g.after == message+1) {
+		return closer.End
 	}
 	return f.remember(g, message, true, func() int {
 		closing, err := f.tail(message+1, false)
@@ -231,7 +252,7 @@ func (f *turnFinder) end(message int, g gap, start int) int {
 			fail("fails on the messages up to it (%v)", err)
 		}
 		own := Span{from, g.Start + commonPrefix(closing, f.at(g.Span))}
-		if closer, found := f.closer(own); found {
+		if follows(own.End) {
 			return closer.End
 		}
 		if tokens := f.tokens(own); len(tokens) > 0 {

@@ -91,13 +91,19 @@ func open(v value, args ...value) value {
 	return result
 }
 
-func (r *renderer) generator(items []value) value {
-	list := r.sequence(listKind, items...)
+// generator makes its items at once, but as in Python it fails only if they are used.
+func (r *renderer) generator(items func() []value) value {
+	var list value
+	err := catch(func() { list = r.sequence(listKind, items()...) })
+	r.check()
 	used := false
 	return object(generatorKind, func([]value) value {
 		// What Python has left of it depends on how far the first use read.
 		if used {
 			refuse("using the result of a filter such as select or map twice, without |list,")
+		}
+		if err != nil {
+			fail("%v", err)
 		}
 		used = true
 		return list
