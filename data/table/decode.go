@@ -9,8 +9,6 @@ import (
 	"reflect"
 	"strconv"
 	"strings"
-
-	"github.com/tidwall/gjson"
 )
 
 // columnError is a fault in one value of a row. Its path grows as it is returned.
@@ -40,58 +38,58 @@ func within(step string, err error) error {
 }
 
 // decode fills target, which is zero. Both formats come here as JSON, so they cannot differ in their rules.
-func (s *shape) decode(value gjson.Result, target reflect.Value) error {
+func (s *shape) decode(v value, target reflect.Value) error {
 	kind := s.typ.Kind()
 	switch {
-	case value.Type == gjson.Null && !s.takesNull():
+	case v.isNull() && !s.takesNull():
 		return fmt.Errorf("is null, but a value is required: mend the row, or make the field a pointer or omitempty")
 	case s.custom:
-		return s.decodeCustom(value, target)
-	case value.Type == gjson.Null:
+		return s.decodeCustom(v, target)
+	case v.isNull():
 		return nil
 	case kind == reflect.Pointer:
 		target.Set(reflect.New(s.element.typ))
-		return s.element.decode(value, target.Elem())
+		return s.element.decode(v, target.Elem())
 	case kind == reflect.Interface:
-		return decodeAny(value, target)
-	case kind == reflect.Struct && value.IsObject():
-		return s.decodeStruct(value, target)
-	case kind == reflect.Map && value.IsObject():
-		return s.decodeMap(value, target)
-	case (kind == reflect.Slice || kind == reflect.Array) && value.IsArray():
-		return s.decodeList(value, target)
-	case kind == reflect.String && value.Type == gjson.String:
-		target.SetString(strings.Clone(value.Str)) // or a short field would keep its whole line
-		return checkUnicode(value.Raw)
-	case s.isBytes() && value.Type == gjson.String:
-		decoded, err := base64.StdEncoding.DecodeString(value.Str)
+		return decodeAny(v, target)
+	case kind == reflect.Struct && v.isObject():
+		return s.decodeStruct(v, target)
+	case kind == reflect.Map && v.isObject():
+		return s.decodeMap(v, target)
+	case (kind == reflect.Slice || kind == reflect.Array) && v.isList():
+		return s.decodeList(v, target)
+	case kind == reflect.String && v.isText():
+		target.SetString(strings.Clone(v.text())) // or a short field would keep its whole line
+		return checkUnicode(string(v))
+	case s.isBytes() && v.isText():
+		decoded, err := base64.StdEncoding.DecodeString(v.text())
 		if err != nil {
-			return fmt.Errorf("is %s, but bytes must be binary or base64: use a string", describe(value))
+			return fmt.Errorf("is %s, but bytes must be binary or base64: use a string", v.describe())
 		}
 		target.SetBytes(decoded)
 		return nil
-	case kind == reflect.Bool && value.IsBool():
-		target.SetBool(value.Bool())
+	case kind == reflect.Bool && v.isBool():
+		target.SetBool(v == "true")
 		return nil
-	case value.Type == gjson.Number && setNumber(value, target):
+	case v.isNumber() && setNumber(v, target):
 		return nil
 	}
-	return fmt.Errorf("is %s, which does not fit %s", describe(value), s.describe())
+	return fmt.Errorf("is %s, which does not fit %s", v.describe(), s.describe())
 }
 
 func (s *shape) isBytes() bool {
 	return !s.custom && s.typ.Kind() == reflect.Slice && s.typ.Elem().Kind() == reflect.Uint8
 }
 
-func (s *shape) decodeCustom(value gjson.Result, target reflect.Value) error {
-	if err := checkUnicode(value.Raw); err != nil {
+func (s *shape) decodeCustom(v value, target reflect.Value) error {
+	if err := checkUnicode(string(v)); err != nil {
 		return err
 	}
 	var err error
 	if decoder, ok := target.Addr().Interface().(json.Unmarshaler); ok {
-		err = decoder.UnmarshalJSON([]byte(value.Raw))
+		err = decoder.UnmarshalJSON([]byte(v))
 	} else {
-		err = json.Unmarshal([]byte(value.Raw), target.Addr().Interface())
+		err = json.Unmarshal([]byte(v), target.Addr().Interface())
 	}
 	if err != nil {
 		return fmt.Errorf("does not fit a %v: %w", s.typ, err)
@@ -99,20 +97,19 @@ func (s *shape) decodeCustom(value gjson.Result, target reflect.Value) error {
 	return nil
 }
 
-func (s *shape) decodeStruct(object gjson.Result, target reflect.Value) error {
-	names, values := make([]string, 0, 8), make([]gjson.Result, 0, 8)
-	object.ForEach(func(key, value gjson.Result) bool {
-		names = append(names, key.Str)
-		values = append(values, value)
-		return true
-	})
+func (s *shape) decodeStruct(object value, target reflect.Value) error {
+	names, values := make([]string, 0, 8), make([]value, 0, 8)
+	for key, member := range object.members() {
+		names = append(names, key.text())
+		values = append(values, member)
+	}
 	for i := range s.fields {
 		f := &s.fields[i]
 		at, err := f.find(names)
 		if err != nil {
 			return err
 		}
-		if at < 0 || f.optional && values[at].Type == gjson.Null {
+		if at < 0 || f.optional && values[at].isNull() {
 			continue
 		}
 		if err := f.shape.decode(values[at], target.FieldByIndex(f.index)); err != nil {
@@ -122,25 +119,25 @@ func (s *shape) decodeStruct(object gjson.Result, target reflect.Value) error {
 	return nil
 }
 
-func (s *shape) decodeMap(object gjson.Result, target reflect.Value) error {
+func (s *shape) decodeMap(object value, target reflect.Value) error {
 	target.Set(reflect.MakeMap(s.typ))
-	for key, value := range object.ForEach {
+	for key, v := range object.members() {
 		element := reflect.New(s.element.typ).Elem()
-		if err := cmp.Or(checkUnicode(key.Raw), s.element.decode(value, element)); err != nil {
-			return inField(key.Str, err)
+		if err := cmp.Or(checkUnicode(string(key)), s.element.decode(v, element)); err != nil {
+			return inField(key.text(), err)
 		}
-		target.SetMapIndex(reflect.ValueOf(strings.Clone(key.Str)).Convert(s.typ.Key()), element)
+		target.SetMapIndex(reflect.ValueOf(strings.Clone(key.text())).Convert(s.typ.Key()), element)
 	}
 	return nil
 }
 
-func (s *shape) decodeList(list gjson.Result, target reflect.Value) error {
+func (s *shape) decodeList(list value, target reflect.Value) error {
 	grows := s.typ.Kind() == reflect.Slice
 	if grows {
 		target.Set(reflect.MakeSlice(s.typ, 0, 0))
 	}
 	count := 0
-	for _, item := range list.ForEach {
+	for item := range list.items() {
 		if grows {
 			target.Grow(1)
 			target.SetLen(count + 1)
@@ -166,27 +163,27 @@ var anyShapes = func() shapes {
 	return known
 }()
 
-func decodeAny(value gjson.Result, target reflect.Value) error {
+func decodeAny(v value, target reflect.Value) error {
 	var typ reflect.Type
 	switch {
-	case value.IsObject():
+	case v.isObject():
 		typ = reflect.TypeFor[map[string]any]()
-	case value.IsArray():
+	case v.isList():
 		typ = reflect.TypeFor[[]any]()
-	case value.IsBool():
+	case v.isBool():
 		typ = reflect.TypeFor[bool]()
-	case value.Type == gjson.String:
+	case v.isText():
 		typ = reflect.TypeFor[string]()
-	case strings.ContainsAny(value.Raw, ".eEIN"):
+	case strings.ContainsAny(string(v), ".eEIN"):
 		typ = reflect.TypeFor[float64]()
 	default:
 		typ = reflect.TypeFor[int64]()
-		if _, err := strconv.ParseInt(value.Raw, 10, 64); err != nil {
+		if _, err := strconv.ParseInt(string(v), 10, 64); err != nil {
 			typ = numberType
 		}
 	}
 	decoded := reflect.New(typ).Elem()
-	err := anyShapes[typ].decode(value, decoded)
+	err := anyShapes[typ].decode(v, decoded)
 	target.Set(decoded)
 	return err
 }
@@ -194,8 +191,8 @@ func decodeAny(value gjson.Result, target reflect.Value) error {
 var numberType = reflect.TypeFor[json.Number]()
 
 // setNumber reports whether the number fits.
-func setNumber(value gjson.Result, target reflect.Value) bool {
-	digits := value.Raw
+func setNumber(v value, target reflect.Value) bool {
+	digits := string(v)
 	if target.Type() == numberType {
 		target.SetString(strings.Clone(digits))
 		return true
@@ -206,8 +203,10 @@ func setNumber(value gjson.Result, target reflect.Value) bool {
 		return err == nil && !target.OverflowFloat(number)
 	}
 	// pandas writes a column of whole numbers as floats once it has a gap.
-	if strings.ContainsAny(digits, ".eE") && value.Num == math.Trunc(value.Num) && math.Abs(value.Num) < 1<<53 {
-		digits = strconv.FormatInt(int64(value.Num), 10)
+	if strings.ContainsAny(digits, ".eE") {
+		if number, err := strconv.ParseFloat(digits, 64); err == nil && number == math.Trunc(number) && math.Abs(number) < 1<<53 {
+			digits = strconv.FormatInt(int64(number), 10)
+		}
 	}
 	switch {
 	case target.CanInt():
@@ -222,16 +221,16 @@ func setNumber(value gjson.Result, target reflect.Value) bool {
 	return false
 }
 
-func describe(value gjson.Result) string {
+func (v value) describe() string {
 	switch {
-	case value.IsObject():
+	case v.isObject():
 		return "an object"
-	case value.IsArray():
+	case v.isList():
 		return "a list"
-	case value.Type == gjson.String:
-		return fmt.Sprintf("the text %.40q", value.Str)
+	case v.isText():
+		return fmt.Sprintf("the text %.40q", v.text())
 	}
-	return fmt.Sprintf("%.40s", value.Raw)
+	return fmt.Sprintf("%.40s", v)
 }
 
 func (s *shape) describe() string {

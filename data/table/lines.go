@@ -62,7 +62,7 @@ func (s *lineScanner) skipTo(offset int64) error {
 		s.at += int64(len(piece))
 		inLine = errors.Is(err, bufio.ErrBufferFull)
 		switch {
-		case err == io.EOF: //nolint:errorlint // only the bare one is the end
+		case err == io.EOF:
 			return nil
 		case err != nil && !inLine:
 			return err
@@ -95,7 +95,7 @@ func (s *lineScanner) readLine() (line []byte, err error) {
 	for {
 		piece, err := s.text.ReadSlice('\n')
 		line = append(line, piece...)
-		atEnd := err == io.EOF //nolint:errorlint // only the bare one is the end
+		atEnd := err == io.EOF
 		switch {
 		case len(bytes.TrimRight(line, "\r\n")) > maxLine || len(line) > maxLine+len("\r\n"):
 			return nil, errLongLine
@@ -155,7 +155,7 @@ func (r *rangeReader) Read(p []byte) (int, error) {
 	switch {
 	case n == len(p):
 		return n, nil
-	case err == io.EOF: //nolint:errorlint // only the bare one is the end
+	case err == io.EOF:
 		return n, errChanged
 	}
 	return n, err

@@ -79,7 +79,8 @@ type parquetScanner struct {
 	content io.ReaderAt
 	at, end int64
 
-	groups   []parquet.RowGroup // those after the open one
+	footer   *parquet.File
+	group    int // the next to be opened
 	groupEnd int64
 	columns  []columnReader
 	row      []byte
@@ -93,7 +94,7 @@ func scanParquet(f *file, content io.ReaderAt, from, to int64) (_ scanner, err e
 			return nil, err
 		}
 	}
-	return &parquetScanner{file: f, content: content, at: from, end: min(to, f.rows), groups: footer.RowGroups()}, nil
+	return &parquetScanner{file: f, content: content, at: from, end: min(to, f.rows), footer: footer}, nil
 }
 
 func (s *parquetScanner) next() (r record, after int64, err error) {
@@ -120,12 +121,17 @@ func (s *parquetScanner) openGroup() error {
 	s.close()
 	var group parquet.RowGroup
 	for s.groupEnd <= s.at {
-		group, s.groups = s.groups[0], s.groups[1:]
+		group = s.footer.RowGroups()[s.group]
+		s.group++
 		s.groupEnd += group.NumRows()
 	}
 	for _, leaf := range s.file.schema.leaves {
 		chunk := group.ColumnChunks()[leaf.column].(*parquet.FileColumnChunk)
-		s.columns = append(s.columns, columnReader{pages: chunk.PagesFrom(s.content), buffer: make([]parquet.Value, 256)})
+		metadata := &s.footer.Metadata().RowGroups[s.group-1].Columns[leaf.column].MetaData
+		if metadata.Type != leaf.physical {
+			return damaged(fmt.Errorf("column %q is not of the type that the schema says", leaf.path))
+		}
+		s.columns = append(s.columns, newColumnReader(chunk, metadata, s.content))
 	}
 	for range s.at - (s.groupEnd - group.NumRows()) {
 		if err := s.readRow(false); err != nil {
@@ -155,71 +161,4 @@ func (s *parquetScanner) close() {
 		column.pages.Close()
 	}
 	s.columns = nil
-}
-
-type columnReader struct {
-	pages  parquet.Pages
-	page   parquet.Page
-	values parquet.ValueReader
-
-	buffer, unread []parquet.Value
-	scratch        []byte
-}
-
-// appendRow appends the cells of one row, which may lie in several pages. Each cell has a repetition
-// level, a definition level, a length and the value.
-func (c *columnReader) appendRow(row []byte, last bool) ([]byte, error) {
-	for count := 0; ; count++ {
-		err := c.fill()
-		switch {
-		case errors.Is(err, errEnd) && last && count > 0:
-			return row, nil
-		case errors.Is(err, errEnd):
-			return nil, errors.New("it has fewer rows than its row group")
-		case err != nil:
-			return nil, err
-		}
-		value := c.unread[0]
-		if count > 0 && value.RepetitionLevel() == 0 {
-			if last {
-				return nil, errors.New("it has more rows than its row group")
-			}
-			return row, nil
-		}
-		c.unread = c.unread[1:]
-		c.scratch = value.AppendBytes(c.scratch[:0])
-		if len(row)+len(c.scratch) > maxParquetRow {
-			return nil, fmt.Errorf("the row is larger than the limit of %d MiB", maxParquetRow>>20)
-		}
-		row = append(row, byte(value.RepetitionLevel()), byte(value.DefinitionLevel()))
-		row = binary.AppendUvarint(row, uint64(len(c.scratch)))
-		row = append(row, c.scratch...)
-	}
-}
-
-const maxParquetRow = 1 << 30
-
-// fill makes sure that there is an unread value.
-func (c *columnReader) fill() error {
-	for len(c.unread) == 0 {
-		if c.page == nil {
-			page, err := c.pages.ReadPage()
-			if err == io.EOF { //nolint:errorlint // only the bare one is the end
-				return errEnd
-			} else if err != nil {
-				return err
-			}
-			c.page, c.values = page, page.Values()
-		}
-		n, err := c.values.ReadValues(c.buffer)
-		c.unread = c.buffer[:n]
-		if err != nil && !errors.Is(err, io.EOF) {
-			return err
-		}
-		if n == 0 {
-			parquet.Release(c.page)
-			c.page = nil
-		}
-	}
-	return nil
 }

@@ -16,9 +16,10 @@ type schema struct {
 }
 
 type leaf struct {
-	column int // in the file
-	path   string
-	write  valueWriter
+	column   int // in the file
+	path     string
+	write    valueWriter
+	physical format.Type
 }
 
 type nodeKind int
@@ -88,7 +89,8 @@ func (p *projector) field(column *parquet.Column, s *shape) (*node, error) {
 // value projects one occurrence of a column.
 func (p *projector) value(column *parquet.Column, s *shape) (*node, error) {
 	if column.Leaf() {
-		p.leaves = append(p.leaves, leaf{column.Index(), strings.Join(column.Path(), "."), writerOf(column.Type(), s)})
+		path := strings.Clone(strings.Join(column.Path(), ".")) // a name may be a slice of the whole footer
+		p.leaves = append(p.leaves, leaf{column.Index(), path, writerOf(column.Type(), s), p.elements[column].Type.V})
 		return &node{kind: leafNode, from: len(p.leaves) - 1, to: len(p.leaves), present: column.MaxDefinitionLevel()}, nil
 	}
 	if len(column.Columns()) != 1 || !column.Columns()[0].Repeated() {
@@ -156,7 +158,7 @@ func (p *projector) object(group *parquet.Column, s *shape) (*node, error) {
 		if err != nil {
 			return nil, inField(column.Name(), err)
 		}
-		child.name = column.Name()
+		child.name = strings.Clone(column.Name())
 		n.children = append(n.children, child)
 	}
 	n.to = len(p.leaves)

@@ -29,7 +29,7 @@ func checkSyntax(text []byte) error {
 	return json.Unmarshal(finite, new(json.RawMessage))
 }
 
-// checkLine returns a line as text that gjson, which checks nothing, can be trusted with.
+// checkLine returns a line as text that can be trusted as a [value].
 func checkLine(line []byte) (string, error) {
 	if line[0] != '{' {
 		return "", fmt.Errorf("the line is not a JSON object, but begins with %.30q: JSON Lines has one object on each line", line)

@@ -8,8 +8,6 @@ import (
 	"iter"
 	"reflect"
 	"sync"
-
-	"github.com/tidwall/gjson"
 )
 
 // Table is a fixed list of files whose rows are read as T. It holds no connection and needs no
@@ -53,7 +51,7 @@ func (t *Table[T]) inspect(ctx context.Context, names []string) error {
 	}
 	// JSON Lines have no schema, so a first row must show a wrong name before a model is loaded.
 	if first := t.files[0]; first.format != parquetFormat {
-		lane := lane{folder: folder, blocks: []block{first.whole()}}
+		lane := lane{folder: folder, blocks: []block{{file: first, to: sampleSize}}}
 		defer lane.close()
 		r, err := lane.next(ctx)
 		if err == nil {
@@ -134,7 +132,7 @@ func (t *Table[T]) decode(ctx context.Context, r record) (row T, err error) {
 		text, err = checkLine(r.data)
 	}
 	if err == nil {
-		err = t.shape.decode(gjson.Parse(text), reflect.ValueOf(&row).Elem())
+		err = t.shape.decode(value(text), reflect.ValueOf(&row).Elem())
 	}
 	if err != nil {
 		var none T

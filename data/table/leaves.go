@@ -142,8 +142,11 @@ func appendDecimal(text, value []byte, kind parquet.Kind, scale int32) []byte {
 	digits := new(big.Int)
 	if kind == parquet.Int32 || kind == parquet.Int64 {
 		digits.SetInt64(signed(value))
-	} else if digits.SetBytes(value); len(value) > 0 && value[0] >= 0x80 { // big-endian two's complement
-		digits.Sub(digits, new(big.Int).Lsh(big.NewInt(1), uint(8*len(value))))
+	} else {
+		digits.SetBytes(value) // big-endian two's complement
+		if len(value) > 0 && value[0] >= 0x80 {
+			digits.Sub(digits, new(big.Int).Lsh(big.NewInt(1), uint(8*len(value))))
+		}
 	}
 	text = digits.Append(text, 10)
 	if scale == 0 {
