@@ -109,21 +109,26 @@ func TestAFailedUpdateIsAnErrorAndKeepsTheOldCopy(t *testing.T) {
 
 func TestAFileThatFailsIsNotTakenForAbsent(t *testing.T) {
 	for _, c := range []struct {
-		method string
-		status int
-	}{{http.MethodHead, 500}, {http.MethodHead, 403}, {http.MethodGet, 404}} {
-		h := startHub(t, smallModel())
+		file, method string
+		status       int
+	}{
+		{"chat_template.jinja", http.MethodHead, 500},
+		{"chat_template.jinja", http.MethodHead, 403},
+		{"chat_template.jinja", http.MethodGet, 404},
+		{"tokenizer.json", http.MethodGet, 500},
+	} {
+		h := startHub(t, merged(smallModel(), files{"vocab.json": "older"}))
 		captureLog(t)
 		commit, _, _ := h.lookUp("main", "")
 		h.setFault(func(w http.ResponseWriter, r *http.Request, serve func(http.ResponseWriter)) {
-			if r.Method == c.method && strings.HasSuffix(r.URL.Path, ".jinja") {
+			if r.Method == c.method && strings.HasSuffix(r.URL.Path, c.file) {
 				w.WriteHeader(c.status)
 				return
 			}
 			serve(w)
 		})
 		_, err := Tokenizer(t.Context(), repo, h.config)
-		assert.ErrorContains(t, err, "chat_template.jinja: ")
+		assert.ErrorContains(t, err, c.file+": ")
 		_, err = Tokenizer(t.Context(), repo+"@"+commit, Config{CacheDir: h.config.CacheDir, Offline: true})
 		assert.ErrorContains(t, err, "has no whole copy")
 	}

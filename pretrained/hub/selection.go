@@ -60,7 +60,7 @@ var modelFiles = selection{[]string{modelConfig, adapterConfig}, func(ctx contex
 	if !isAdapter && !s.has(modelConfig) {
 		return s.missing(modelConfig, adapterConfig)
 	}
-	if err := s.fetch(ctx, vocabularies...); err != nil {
+	if err := s.fetchVocabularies(ctx); err != nil {
 		return err
 	}
 	if isAdapter {
@@ -80,10 +80,11 @@ var modelFiles = selection{[]string{modelConfig, adapterConfig}, func(ctx contex
 }}
 
 var tokenizerFiles = selection{vocabularies, func(ctx context.Context, s snapshot) error {
-	for _, names := range [][]string{settings, vocabularies} {
-		if err := s.fetch(ctx, names...); err != nil {
-			return err
-		}
+	if err := s.fetch(ctx, settings...); err != nil {
+		return err
+	}
+	if err := s.fetchVocabularies(ctx); err != nil {
+		return err
 	}
 	if !slices.ContainsFunc(vocabularies, s.has) {
 		return s.missing(vocabularies...)
@@ -93,6 +94,14 @@ var tokenizerFiles = selection{vocabularies, func(ctx context.Context, s snapsho
 
 func oneFile(name string) selection {
 	return selection{[]string{name}, func(ctx context.Context, s snapshot) error { return s.fetchAll(ctx, name) }}
+}
+
+// fetchVocabularies gets tokenizer.json first, since without it the older files would be read.
+func (s snapshot) fetchVocabularies(ctx context.Context) error {
+	if err := s.fetch(ctx, vocabularies[0]); err != nil {
+		return err
+	}
+	return s.fetch(ctx, vocabularies[1:]...)
 }
 
 func (s snapshot) fetchAll(ctx context.Context, names ...string) error {
