@@ -15,6 +15,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gallop-ml/gallop/internal/testing/oracle"
+	"github.com/gallop-ml/gallop/pretrained/hub"
+	"github.com/gallop-ml/gallop/pretrained/tokenizer"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 )
@@ -40,13 +42,13 @@ func finetune(args ...string) (stdout, stderr string, err error) {
 }
 
 // pretrained downloads the real model, once for each machine.
-func pretrained(t *testing.T) (string, config, tokenizer) {
+func pretrained(t *testing.T) (string, config, *tokenizer.Tokenizer) {
 	t.Helper()
-	dir, err := modelFolder(t.Context(), realModel)
+	dir, err := hub.Model(t.Context(), realModel, hub.Config{})
 	require.NoError(t, err)
 	c, err := loadConfig(dir)
 	require.NoError(t, err)
-	codec, err := loadTokenizer(dir, c.VocabSize)
+	codec, err := tokenizer.Load(dir)
 	require.NoError(t, err)
 	return dir, c, codec
 }
@@ -64,8 +66,8 @@ transformers.logging.disable_progress_bar()
 `
 
 func TestTokensAreThoseOfTransformers(t *testing.T) {
-	dir, _, codec := pretrained(t)
-	source, err := os.ReadFile("hub.go")
+	dir, c, codec := pretrained(t)
+	source, err := os.ReadFile("main.go")
 	require.NoError(t, err)
 	texts := []string{
 		string(source), "Hello, world!", " ", "   leading and trailing   ", "a\r\n\r\n\tb\n\n\n c\v\f", "I'm sure it's THEY'RE, y'all'd've ''s",
@@ -85,9 +87,49 @@ func TestTokensAreThoseOfTransformers(t *testing.T) {
 	var want [][]int
 	oracle.Run(t, importTransformers, oracle.Vars{"dir": dir, "texts": texts}).
 		Decode(`transformers.AutoTokenizer.from_pretrained(dir)(texts)["input_ids"]`, &want)
-	for i, text := range texts {
-		assert.Equal(t, want[i], codec.encode(text), "%q", text)
-		assert.Equal(t, text, codec.decode(want[i]))
+	older, err := tokenizer.Load(linkFiles(t, dir, configFile, "vocab.json", "merges.txt"))
+	require.NoError(t, err)
+	defer func(size int) { pieceSize = size }(pieceSize)
+	for _, pieceSize = range []int{pieceSize, 1, 7} {
+		for _, codec := range []*tokenizer.Tokenizer{codec, older} {
+			for i, text := range texts {
+				tokens, err := encode(codec, text, c.VocabSize)
+				require.NoError(t, err)
+				assert.Equal(t, want[i], tokens, "%q", text)
+				decoded, err := codec.Decode(want[i])
+				require.NoError(t, err)
+				assert.Equal(t, text, decoded)
+			}
+		}
+	}
+}
+
+// linkFiles returns a folder with only some of a model's files.
+func linkFiles(t *testing.T, dir string, names ...string) string {
+	t.Helper()
+	some := t.TempDir()
+	for _, name := range names {
+		require.NoError(t, os.Symlink(filepath.Join(dir, name), filepath.Join(some, name)))
+	}
+	return some
+}
+
+func TestAFolderWithEitherKindOfTokenizerFiles(t *testing.T) {
+	dir, _, _ := pretrained(t)
+	tiny := t.TempDir()
+	oracle.Run(t, importTransformers+`
+transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2)).save_pretrained(tiny)`, oracle.Vars{"tiny": tiny})
+	text := writeFile(t, filepath.Join(t.TempDir(), "text"), "Only a few words.")
+	for _, names := range [][]string{{"vocab.json", "merges.txt"}, {"tokenizer.json"}} {
+		model, out := linkFiles(t, dir, names...), t.TempDir()
+		require.NoError(t, os.CopyFS(model, os.DirFS(tiny)))
+		stdout, stderr, err := finetune("--model", model, "--data", text, "--context", "2", "--steps", "1", "--export", out, "--prompt", "Only a")
+		require.NoError(t, err, stderr)
+		assert.Contains(t, stdout, "Only a")
+		var tokens [][]int
+		oracle.Run(t, importTransformers, oracle.Vars{"dirs": []string{dir, out}}).
+			Decode(`[transformers.AutoTokenizer.from_pretrained(d)("Only a<|endoftext|>")["input_ids"] for d in dirs]`, &tokens)
+		assert.Equal(t, tokens[0], tokens[1])
 	}
 }
 
@@ -126,7 +168,9 @@ func fineTuneAndExport(t *testing.T, strategy string) {
 	dir, c, codec := pretrained(t)
 	text := strings.Repeat("The ferry to Skarvik leaves at dawn, and carries lanterns, goats and one piano. "+
 		"Its captain, Odile, counts the goats twice and never counts the piano.\n", 4)
-	tokens := torch.FromSlice(codec.encode(text)[:48], 2, 24)
+	ids, err := encode(codec, text, c.VocabSize)
+	require.NoError(t, err)
+	tokens := torch.FromSlice(ids[:48], 2, 24)
 	before := compare(t, dir, c, tokens)
 
 	out := filepath.Join(t.TempDir(), "out")
@@ -156,6 +200,8 @@ func TestBadInput(t *testing.T) {
 	temp := t.TempDir()
 	text := writeFile(t, filepath.Join(temp, "text"), "Only a few words.")
 	writeFile(t, filepath.Join(temp, configFile), `{"model_type": "llama"}`)
+	small := linkFiles(t, dir, "vocab.json", "merges.txt")
+	writeFile(t, filepath.Join(small, configFile), `{"model_type": "gpt2", "vocab_size": 100}`)
 	for want, args := range map[string][]string{
 		"name a text file":        {"--data", ""},
 		"at least 1":              {"--steps", "0"},
@@ -164,6 +210,8 @@ func TestBadInput(t *testing.T) {
 		"only 1024 positions":     {"--context", "2000"},
 		"neither a folder nor":    {"--model", "./no/such/folder"},
 		`type is "llama"`:         {"--model", temp},
+		"the model has only 100":  {"--model", small},
+		"--prompt: ":              {"--prompt", "caf\xe9"},
 		"not a directory":         {"--context", "2", "--export", text},
 		"would replace the model": {"--context", "2", "--export", dir},
 	} {

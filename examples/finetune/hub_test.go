@@ -2,6 +2,7 @@ package main
 
 import (
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -9,6 +10,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -41,7 +43,7 @@ func startHub(t *testing.T) *fakeHub {
 		switch name := path.Base(r.URL.Path); {
 		case r.Header.Get("Authorization") != "Bearer secret" || !strings.HasPrefix(r.URL.Path, "/org/model/resolve/"):
 			w.WriteHeader(http.StatusUnauthorized)
-		case name != configFile && name != vocabFile && name != mergesFile && name != "pytorch_model.bin":
+		case name != configFile && name != "vocab.json" && name != "merges.txt" && name != "pytorch_model.bin":
 			w.WriteHeader(http.StatusNotFound)
 		default:
 			w.Header().Set("X-Repo-Commit", strings.Repeat("c", 40))
@@ -60,6 +62,16 @@ func startHub(t *testing.T) *fakeHub {
 	return h
 }
 
+// download runs the program, which gets as far as the fake config.json and names it in its complaint.
+func download(t *testing.T) (dir string, err error) {
+	_, stderr, _ := finetune("--model", "org/model", "--data", writeFile(t, filepath.Join(t.TempDir(), "text"), "text"))
+	found := regexp.MustCompile(`(/\S+)/config.json: invalid character`).FindStringSubmatch(stderr)
+	if found == nil {
+		return "", errors.New(stderr)
+	}
+	return found[1], nil
+}
+
 func TestDownloadFillsPythonsCacheOnce(t *testing.T) {
 	hub := startHub(t)
 	dirs := make([]string, 3)
@@ -67,7 +79,7 @@ func TestDownloadFillsPythonsCacheOnce(t *testing.T) {
 	for i := range dirs {
 		ranks.Go(func() {
 			var err error
-			dirs[i], err = modelFolder(t.Context(), "org/model")
+			dirs[i], err = download(t)
 			assert.NoError(t, err)
 		})
 	}
@@ -83,7 +95,7 @@ func TestDownloadFillsPythonsCacheOnce(t *testing.T) {
 	assert.Equal(t, []string{filepath.Join(dirs[0], "pytorch_model.bin"), "pytorch_model.bin"}, found)
 
 	hub.Close()
-	dir, err := modelFolder(t.Context(), "org/model")
+	dir, err := download(t)
 	assert.NoError(t, err, "the cache serves when the hub is away")
 	assert.Equal(t, dirs[0], dir)
 }
@@ -93,7 +105,7 @@ func TestHubSettings(t *testing.T) {
 	t.Setenv("HF_HUB_CACHE", cache)
 	fails := func(want string) {
 		t.Helper()
-		_, err := modelFolder(t.Context(), "org/model")
+		_, err := download(t)
 		assert.ErrorContains(t, err, want)
 	}
 	t.Setenv("HF_HUB_OFFLINE", "1")
@@ -107,7 +119,7 @@ func TestHubSettings(t *testing.T) {
 	hub.corrupt.Store(true)
 	fails("the download's hash")
 	hub.corrupt.Store(false)
-	dir, err := modelFolder(t.Context(), "org/model")
+	dir, err := download(t)
 	require.NoError(t, err)
 	assert.Equal(t, filepath.Join(cache, "models--org--model", "snapshots", strings.Repeat("c", 40)), dir)
 	config, err := os.ReadFile(filepath.Join(dir, configFile))
@@ -116,7 +128,7 @@ func TestHubSettings(t *testing.T) {
 
 	t.Setenv("HF_HUB_OFFLINE", "TRUE")
 	t.Setenv("HF_TOKEN", "wrong") // any request would fail
-	again, err := modelFolder(t.Context(), "org/model")
+	again, err := download(t)
 	require.NoError(t, err)
 	assert.Equal(t, dir, again)
 }

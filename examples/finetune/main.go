@@ -23,6 +23,8 @@ import (
 	"github.com/gallop-ml/gallop/amp"
 	"github.com/gallop-ml/gallop/data"
 	"github.com/gallop-ml/gallop/examples/recipe"
+	"github.com/gallop-ml/gallop/pretrained/hub"
+	"github.com/gallop-ml/gallop/pretrained/tokenizer"
 	_ "github.com/gallop-ml/gallop/remote/s3" // --export may be an s3:// URL
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
@@ -42,7 +44,7 @@ type options struct {
 func main() {
 	log.SetFlags(0)
 	var o options
-	flag.StringVar(&o.model, "model", "distilbert/distilgpt2", "a GPT-2 model's folder, or its `name` on the Hugging Face hub")
+	flag.StringVar(&o.model, "model", "distilbert/distilgpt2", "a GPT-2 model's folder, or its `name` on the Hugging Face hub, which may end in @revision")
 	flag.StringVar(&o.data, "data", "", "the text `file` to train on (required)")
 	flag.StringVar(&o.export, "export", "", "write the trained model to this `folder` or URL")
 	flag.StringVar(&o.prompt, "prompt", "", "print how the trained model goes on from this `text`")
@@ -81,7 +83,7 @@ func run(ctx context.Context, o options, extra []string) error {
 		return err
 	}
 	// Before the ranks join, so that none of them times out on another's download.
-	dir, err := modelFolder(ctx, o.model)
+	dir, err := hub.Model(ctx, o.model, hub.Config{})
 	if err != nil {
 		return err
 	}
@@ -110,11 +112,18 @@ func train(ctx context.Context, acc *gallop.Accelerator, o options, dir, text st
 	if err != nil {
 		return err
 	}
-	codec, err := loadTokenizer(dir, c.VocabSize)
+	codec, err := tokenizer.Load(dir)
 	if err != nil {
 		return err
 	}
-	tokens := codec.encode(text)
+	tokens, err := encode(codec, text, c.VocabSize)
+	if err != nil {
+		return fmt.Errorf("%s: %w", o.data, err)
+	}
+	prompt, err := encode(codec, o.prompt, c.VocabSize)
+	if err != nil {
+		return fmt.Errorf("--prompt: %w", err)
+	}
 	switch {
 	case o.context > c.Positions:
 		return fmt.Errorf("--context is %d, but the model has only %d positions", o.context, c.Positions)
@@ -143,8 +152,12 @@ func train(ctx context.Context, acc *gallop.Accelerator, o options, dir, text st
 				return err
 			}
 		}
-		if o.prompt != "" {
-			fmt.Println(codec.decode(complete(model, codec.encode(o.prompt), c.Positions)))
+		if len(prompt) > 0 {
+			completion, err := codec.Decode(complete(model, prompt, c.Positions))
+			if err != nil {
+				return err
+			}
+			fmt.Println(completion)
 		}
 		return json.NewEncoder(os.Stdout).Encode(result)
 	})

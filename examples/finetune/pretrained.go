@@ -6,12 +6,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"regexp"
-	"slices"
 	"strings"
 
 	"github.com/gallop-ml/gallop/remote"
@@ -22,15 +20,15 @@ import (
 
 // The files in a model's folder.
 const (
-	configFile = "config.json"
-	vocabFile  = "vocab.json"
-	mergesFile = "merges.txt"
+	configFile  = "config.json"
+	weightsFile = "model.safetensors"
 )
 
-var (
-	weightFiles   = []string{"model.safetensors", "pytorch_model.bin"} // either will do
-	optionalFiles = []string{"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "generation_config.json"}
-)
+// copiedFiles go into the export, if the model has them.
+var copiedFiles = []string{
+	"vocab.json", "merges.txt", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+	"chat_template.jinja", "generation_config.json", configFile,
+}
 
 var dtypeSetting = regexp.MustCompile(`("(?:torch_)?dtype"\s*:\s*)"\w+"`)
 
@@ -123,12 +121,12 @@ func checkExport(ctx context.Context, dir, location string) error {
 func export(ctx context.Context, model *GPT2, dir, location string) error {
 	return remote.WithLocalDir(ctx, location, func(out string) error {
 		prefixed := &struct{ Transformer *GPT2 }{model} // its keys start with keyPrefix
-		if err := weights.SaveModel(ctx, filepath.Join(out, weightFiles[0]), prefixed); err != nil {
+		if err := weights.SaveModel(ctx, filepath.Join(out, weightsFile), prefixed); err != nil {
 			return err
 		}
-		for _, name := range slices.Concat([]string{vocabFile, mergesFile, configFile}, optionalFiles) {
+		for _, name := range copiedFiles {
 			data, err := readText(filepath.Join(dir, name))
-			if errors.Is(err, fs.ErrNotExist) && slices.Contains(optionalFiles, name) {
+			if errors.Is(err, fs.ErrNotExist) && name != configFile {
 				continue
 			} else if err != nil {
 				return err
@@ -136,14 +134,24 @@ func export(ctx context.Context, model *GPT2, dir, location string) error {
 			if name == configFile { // the weights are float32 now, whatever they were
 				data = dtypeSetting.ReplaceAll(data, []byte(`${1}"float32"`))
 			}
-			err = replaceFile(filepath.Join(out, name), func(w io.Writer) error {
-				_, err := w.Write(data)
-				return err
-			})
-			if err != nil {
+			if err := replaceFile(filepath.Join(out, name), data); err != nil {
 				return err
 			}
 		}
 		return nil
 	})
+}
+
+// replaceFile makes a file appear whole or not at all, and never writes through a link into the cache.
+func replaceFile(path string, data []byte) error {
+	file, err := os.CreateTemp(filepath.Dir(path), filepath.Base(path)+".*.incomplete")
+	if err != nil {
+		return err
+	}
+	defer os.Remove(file.Name())
+	_, err = file.Write(data)
+	if err := errors.Join(err, file.Chmod(0o644), file.Sync(), file.Close()); err != nil {
+		return err
+	}
+	return os.Rename(file.Name(), path)
 }
