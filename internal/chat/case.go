@@ -13,6 +13,12 @@ import (
 // caseMappings are methods of Python's str. Unlike package strings, they can change the length: ß is SS.
 var caseMappings = map[string]func(string) string{"upper": upper, "lower": lower, "capitalize": capitalize, "title": title}
 
+// recase applies a case mapping, which is slow for its length.
+func (r *renderer) recase(s string, mapping func(string) string) value {
+	r.spend(2 * len(s))
+	return r.mapped(s, mapping)
+}
+
 func upper(s string) string { return cases.Upper(language.Und).String(s) }
 
 func lower(s string) string { return cases.Lower(language.Und).String(s) }

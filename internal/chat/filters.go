@@ -41,7 +41,7 @@ func (r *renderer) filter(v value, a arguments) value {
 	switch a.callee {
 	case "title":
 		a.bind(0)
-		return r.mapped(r.str(v), titleFilter)
+		return r.recase(r.str(v), titleFilter)
 	case "indent":
 		return r.indent(r.string(v), a)
 	}
@@ -68,7 +68,7 @@ func (r *renderer) textFilter(s string, a arguments) value {
 	if a.callee == "string" {
 		return jinja.NewString(s)
 	}
-	return r.mapped(s, caseMappings[a.callee])
+	return r.recase(s, caseMappings[a.callee])
 }
 
 // indentation reads an argument that is a string, or a number of spaces.
@@ -260,7 +260,7 @@ func (r *renderer) sortKey(attribute, caseSensitive value) func(value) value {
 	return func(item value) value {
 		key := r.plain(r.path(item, attribute))
 		if key.IsString() && !caseSensitive.IsTruthy() {
-			return r.mapped(key.AsString(), lower)
+			return r.recase(key.AsString(), lower)
 		}
 		return key
 	}

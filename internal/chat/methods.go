@@ -77,7 +77,7 @@ func (r *renderer) stringMethod(s, name string, a arguments) value {
 		return r.format(s, a)
 	case "upper", "lower", "capitalize", "title":
 		a.bind(0)
-		return r.mapped(s, caseMappings[name])
+		return r.recase(s, caseMappings[name])
 	}
 	refuse("the method %s of a str", name)
 	return value{}

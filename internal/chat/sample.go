@@ -10,6 +10,7 @@ import (
 type sample struct {
 	prompt  string   // the header of the assistant's turn, as far as the generation prompt writes it
 	header  string   // that header, if there is no generation prompt to write it
+	surplus string   // what the template always writes at its end, and not before a turn
 	closers []string // the tokens that end the assistant's turn
 }
 
@@ -54,36 +55,51 @@ func (s *sampler) add(message string) {
 func (s *sampler) take() (taken sample) {
 	question, answer := len(s.messages)-3, len(s.messages)-2
 	whole := s.render(len(s.messages), false)
+	opening, between := whole.after(question), whole.after(answer)
 	unprompted := s.render(question+1, false).after(question)
 	prompted := s.render(question+1, true).after(question)
-	opening := whole.after(question)
+	last := s.render(answer+1, false).after(answer)
+	opened, ended := commonPrefix(prompted, opening), commonPrefix(last, between)
+	ending := s.tokens(last[:ended])
 
-	shared := commonPrefix(prompted, opening)
-	if prompted == unprompted {
-		// A space before the text is a part of its first token.
-		taken.header = strings.TrimRight(opening[shared:], " ")
-	} else {
-		taken.prompt = prompted[min(commonPrefix(prompted, unprompted), shared):shared]
-	}
-
-	last, between := s.render(answer+1, false).after(answer), whole.after(answer)
-	shared = commonPrefix(last, between)
-	ending := s.tokens(last[:shared])
 	switch {
-	case len(ending) == 0:
-		// The last turn ends differently from the others. A lone token after those may as well open the user's.
-		taken.closers = s.tokens(last)
-		taken.closers = taken.closers[:min(len(taken.closers), 1)]
-		if tokens := s.tokens(between); len(tokens) > 1 {
-			taken.closers = append(taken.closers, tokens[0])
+	case prompted != unprompted:
+		taken.prompt = prompted[min(commonPrefix(prompted, unprompted), opened):opened]
+	case strings.HasSuffix(prompted, last[ended:]) && opened > len(prompted)-len(last[ended:]):
+		// The template writes its generation prompt whether or not it is asked to.
+		taken.surplus = prompted[opened:]
+		last = last[:ended]
+		// The prompt's first token, which opens the user's turn too, is no part of the ending.
+		if len(ending) > 1 && strings.Contains(whole.text[:whole.anchors()[0].Start], ending[len(ending)-1]) {
+			ending = ending[:len(ending)-1]
 		}
-	case !isBlank(last[shared:]) && strings.Contains(opening, last[shared:]):
-		// The template writes the next header whether or not it is asked to.
-		taken.closers = ending[:1]
-	case slices.Index(ending, ending[len(ending)-1]) == len(ending)-1:
-		taken.closers = ending[len(ending)-1:]
+	default:
+		taken.surplus = prompted[opened:]
+		// A space before the text is a part of its first token.
+		taken.header = strings.TrimRight(opening[opened:], " ")
 	}
+	taken.closers = closers(ending, s.tokens(last), s.tokens(between))
 	return taken
+}
+
+// closers picks from the tokens that follow the assistant's text wherever it is, at the end of the
+// conversation, and before the user's.
+func closers(always, last, between []string) (chosen []string) {
+	if len(always) > 0 {
+		closer := always[len(always)-1]
+		if slices.Index(always, closer) < len(always)-1 {
+			return nil // it would match too soon
+		}
+		return []string{closer}
+	}
+	if len(last) > 0 {
+		chosen = append(chosen, last[0])
+	}
+	// A lone token between the turns may as well open the user's.
+	if len(between) > 1 {
+		chosen = append(chosen, between[0])
+	}
+	return chosen
 }
 
 func (s *sampler) render(count int, generationPrompt bool) rendering {

@@ -220,8 +220,8 @@ func (f *turnFinder) start(message int, g gap) int {
 
 // headerEnd compares the gap before a message with the generation prompt after the messages before it.
 func (f *turnFinder) headerEnd(message int, text, prompted string) (length int, found bool) {
-	if strings.HasPrefix(text, prompted+f.header) {
-		return len(prompted + f.header), true
+	if opening := strings.TrimSuffix(prompted, f.surplus) + f.header; strings.HasPrefix(text, opening) {
+		return len(opening), true
 	}
 	unprompted, err := f.tail(message, false)
 	if err != nil || !isBlank(f.header) {

@@ -37,10 +37,11 @@ var layoutsOfTurns = map[string]string{
 	"reasoning": `{% for m in messages %}{% if m.role == 'assistant' %}{% set parts = (m.content or '').split('</think>') %}<|open|>assistant{{ '\n' }}«` +
 		`{% if loop.last %}<think>{{ m.reasoning or parts[:-1]|join|replace('<think>', '') }}</think>{% endif %}{{ parts[-1].lstrip() }}` + calls +
 		`<|end|>»{{ '\n' }}{% else %}` + otherTurn + `{% endif %}{% endfor %}` + ask,
-	"a prompt that starts to think": eachMessage(`<|assistant|>«`+body+`</s>»`, `<|{{ m.role }}|>{{ m.content }}`) + `{{ '<|assistant|><think>\n' if add_generation_prompt }}`,
-	"no header":                     eachMessage(`« `+body+` </s>»`, `<s>[Q] {{ m.content.strip() }} [/Q]`),
-	"no generation prompt":          eachMessage(`Assistant:« `+body+`</s>»{{ '\n' }}`, `{{ m.role|title }}: {{ m.content + '\n' }}`),
-	"a prompt that is always there": eachMessage(`<|open|>assistant{{ '\n' }}«`+body+`<|end|>»{{ '\n' }}`, otherTurn) + `<|open|>assistant{{ '\n' }}`,
+	"a prompt that starts to think":        eachMessage(`<|assistant|>«`+body+`</s>»`, `<|{{ m.role }}|>{{ m.content }}`) + `{{ '<|assistant|><think>\n' if add_generation_prompt }}`,
+	"no header":                            eachMessage(`« `+body+` </s>»`, `<s>[Q] {{ m.content.strip() }} [/Q]`),
+	"no generation prompt":                 eachMessage(`Assistant:« `+body+`</s>»{{ '\n' }}`, `{{ m.role|title }}: {{ m.content + '\n' }}`),
+	"a prompt that is always there":        eachMessage(`<|open|>assistant{{ '\n' }}«`+body+`<|end|>»{{ '\n' }}`, otherTurn) + `<|open|>assistant{{ '\n' }}`,
+	"a longer prompt that is always there": eachMessage(`<|open|>assistant{{ '\n' }}«`+body+`<|/text|><|end|>»`, otherTurn) + `<|open|>assistant{{ '\n' }}<think>`,
 	"the system message in the last turn": `<s>{% for m in messages %}{% if m.role == 'assistant' %}«` + body + `</s>»{% elif m.role != 'system' %}` +
 		`[Q]{{ messages[0].content + '\n\n' if loop.last and messages[0].role == 'system' }}{{ m.content }}[/Q]{% endif %}{% endfor %}`,
 	"another token after the last turn": eachMessage(`<|assistant|>«`+body+`<|end|>»`, `<|{{ m.role }}|>{{ m.content }}<|end|>`) +
@@ -50,6 +51,7 @@ var layoutsOfTurns = map[string]string{
 	"another token after a call": `{% set ns = namespace() %}` +
 		eachMessage(`<|open|>assistant{{ '\n' }}«`+body+`{{ '<|wait|>' if m.tool_calls else '<|end|>' }}»{% set ns.calls = m.tool_calls %}`,
 			`<|open|>{{ ns.calls[0].function.name if m.role == 'tool' else m.role }}:{{ m.content }}<|end|>`) + ask,
+	"no generation prompt, and a token after the last turn": eachMessage(`<|assistant|>«`+body+`<|end|>»`, `<|{{ m.role }}|>{{ m.content }}<|end|>`) + `</s>`,
 	"a token only at the end": eachMessage(`<|assistant|>«`+body+`{{ eos_token if loop.last and not add_generation_prompt }}»{{ '\n' }}`, `<|{{ m.role }}|>{{ m.content + '\n' }}`) +
 		`{{ '<|assistant|>' if add_generation_prompt }}`,
 }
@@ -89,10 +91,11 @@ var conversations = map[string]Input{
 
 // unclear holds the errors for layouts and conversations where, without tags, nothing shows an end of a turn.
 var unclear = map[string]string{
-	"no header, the assistant first":                           "does not open it with the header",
-	"the system message in the last turn, the assistant first": "does not open it with the header",
-	"a prompt that is always there, the assistant first":       "does not open it with the header",
-	"a token only at the end, empty answers":                   "when it is the last",
+	"no header, the assistant first":                            "does not open it with the header",
+	"the system message in the last turn, the assistant first":  "does not open it with the header",
+	"a prompt that is always there, the assistant first":        "does not open it with the header",
+	"a longer prompt that is always there, the assistant first": "does not open it with the header",
+	"a token only at the end, empty answers":                    "when it is the last",
 }
 
 func TestAssistantSpansAreThoseOfGenerationTags(t *testing.T) {
