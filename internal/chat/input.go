@@ -129,6 +129,10 @@ func (d decoder) value(node gjson.Result, key string, depth int) value {
 
 func (d decoder) string(node gjson.Result, from source) string {
 	s := node.Str
+	if strings.ContainsRune(s, utf8.RuneError) {
+		// After half a surrogate pair, gjson loses the next escape. The JSON is valid, so this cannot fail.
+		_ = json.Unmarshal([]byte(node.Raw), &s)
+	}
 	if len(s) == 1 {
 		s = strings.Clone(s) // Go shares the memory of strings of one byte
 	}

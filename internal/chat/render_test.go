@@ -194,6 +194,12 @@ func TestBadInputIsNamed(t *testing.T) {
 	}
 }
 
+func TestHalfASurrogatePairLosesNoOtherText(t *testing.T) {
+	got, err := job{`{{ messages[0].content }}`, conversation([]byte(`{"content": "\ud83d\u00e9"}`))}.render()
+	require.NoError(t, err)
+	assert.Equal(t, "\ufffdé", got)
+}
+
 func TestATemplateIsSafeForConcurrentUse(t *testing.T) {
 	template := parse(t, untagged(layoutsOfTurns["reasoning"]))
 	var group sync.WaitGroup
