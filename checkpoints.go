@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"math"
+	"slices"
 	"strings"
 
 	"github.com/gallop-ml/gallop/checkpoint"
@@ -93,7 +94,8 @@ func (c *Checkpoints) parts(ctx context.Context) (checkpoint.State, error) {
 	}
 	c.random.tensorRanks = a.axes.Tensor.Size()
 	parts := checkpoint.State{randomPart: &c.random, scalerPart: a.scaler}
-	for name, part := range c.state {
+	for _, name := range slices.Sorted(maps.Keys(c.state)) {
+		part := c.state[name]
 		if strings.HasPrefix(name, reservedPrefix) {
 			return nil, fmt.Errorf("%q cannot name a part of a checkpoint: names that start with %q are Gallop's", name, reservedPrefix)
 		}
@@ -167,6 +169,11 @@ func (c *Checkpoints) load(ctx context.Context, read func(checkpoint.State) (*ch
 func (c *Checkpoints) Tick(ctx context.Context) error {
 	if c.a.update.unfinished() { // now, rather than when a signal has come and nothing can be saved
 		return errors.New("Tick was called in the middle of an update: call it after Update, and not between batches that NoSync accumulates")
+	}
+	if c.store == nil {
+		if err := c.noteBases(ctx); err != nil {
+			return err
+		}
 	}
 	if err := c.open(ctx); err != nil {
 		return err

@@ -5,9 +5,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 
 	"github.com/gallop-ml/gallop/checkpoint"
-	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/frozen"
 	"github.com/gallop-ml/gallop/internal/part"
 	"github.com/gallop-ml/gallop/torch"
@@ -23,8 +24,8 @@ import (
 // program must load those weights itself before it resumes, and resuming on different ones is an error. The digests
 // are of the values in bfloat16, and do not depend on the ranks or the strategy.
 //
-// A parameter that has been saved once stays in the checkpoints. A program that unfreezes one in the middle of a run
-// must do so again before it resumes.
+// A parameter that trains or changes at any time in the run is saved from then on. A program that unfreezes one in the
+// middle of a run must do so again before it resumes.
 func Trainable(model any) any { return &trainable{model: model, saved: map[*torch.Tensor]bool{}} }
 
 // frozenSuffix ends the name of the part that has the digests.
@@ -33,6 +34,7 @@ const frozenSuffix = ".frozen"
 type trainable struct {
 	model any
 	saved map[*torch.Tensor]bool
+	first *frozen.Digests // from the first Resume, Tick or Save
 }
 
 // wholeModelOf returns any other part as it is.
@@ -51,18 +53,7 @@ func (t *trainable) addParts(ctx context.Context, a *Accelerator, name string, p
 	if given[name+frozenSuffix] != nil {
 		return fmt.Errorf("Trainable needs the name %q for its digests: rename that part", name+frozenSuffix)
 	}
-	var saved map[string]*torch.Tensor
-	var others []torch.NamedTensor
-	err := attempt.Do(func() error {
-		if saved, others = t.divide(); len(saved) == 0 {
-			return errors.New("every parameter is frozen, so Trainable has nothing to save")
-		}
-		return nil
-	})
-	if err != nil {
-		return err
-	}
-	digests, err := frozen.Digest(ctx, a.groupFor("the digests of frozen weights"), others)
+	saved, digests, err := t.divide(ctx, a)
 	if err != nil {
 		return err
 	}
@@ -78,23 +69,52 @@ func (t *trainable) addParts(ctx context.Context, a *Accelerator, name string, p
 	return nil
 }
 
-// divide returns what is saved, and the parameters that are not.
-func (t *trainable) divide() (saved map[string]*torch.Tensor, others []torch.NamedTensor) {
-	omitted := map[*torch.Tensor]bool{}
+// divide returns what is saved, and the digests of the rest.
+func (t *trainable) divide(ctx context.Context, a *Accelerator) (saved map[string]*torch.Tensor, digests *frozen.Digests, err error) {
+	var omitted []torch.NamedTensor
+	if err := torch.Try(func() { saved, omitted = nn.StateDict(t.model), t.neverTrained() }); err != nil {
+		return nil, nil, err
+	}
+	if digests, err = frozen.Digest(ctx, a.groupFor("the digests of frozen weights"), omitted); err != nil {
+		return nil, nil, err
+	}
+	t.first = cmp.Or(t.first, digests)
+	isOmitted := map[*torch.Tensor]bool{}
+	for _, p := range omitted {
+		if digests.Changed(p.Name, t.first) { // as by training between two saves, or by merging an adapter
+			t.saved[p.Tensor] = true
+			digests.Drop(p.Name)
+		} else {
+			isOmitted[p.Tensor] = true
+		}
+	}
+	maps.DeleteFunc(saved, func(_ string, tensor *torch.Tensor) bool { return isOmitted[tensor] })
+	if len(saved) == 0 {
+		return nil, nil, errors.New("every parameter is frozen, so Trainable has nothing to save")
+	}
+	return saved, digests, nil
+}
+
+func (t *trainable) neverTrained() (params []torch.NamedTensor) {
 	for _, p := range nn.Parameters(t.model) {
 		if p.Tensor.RequiresGrad() {
 			t.saved[p.Tensor] = true
 		}
 		if !t.saved[p.Tensor] {
-			omitted[p.Tensor] = true
-			others = append(others, p)
+			params = append(params, p)
 		}
 	}
-	saved = nn.StateDict(t.model)
-	for key, tensor := range saved {
-		if omitted[tensor] {
-			delete(saved, key)
+	return params
+}
+
+// noteBases takes the first digests for a run that has not called Resume.
+func (c *Checkpoints) noteBases(ctx context.Context) error {
+	for _, name := range slices.Sorted(maps.Keys(c.state)) {
+		if t, ok := c.state[name].(*trainable); ok && t.first == nil {
+			if _, _, err := t.divide(ctx, c.a); err != nil {
+				return fmt.Errorf("the state of %q: %w", name, err)
+			}
 		}
 	}
-	return saved, others
+	return nil
 }

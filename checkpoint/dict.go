@@ -80,9 +80,12 @@ func (d dict) LoadState(state torch.State) error {
 	if len(tensors) == 0 {
 		return torch.Try(func() { d.fill(clone(state).Tensors) })
 	}
-	return nn.LoadStateDict(&struct {
-		Tensors map[string]*torch.Tensor `nn:",inline,buffer"`
-	}{tensors}, state.Tensors)
+	return nn.LoadStateDict(&stateDict{tensors}, state.Tensors)
+}
+
+// stateDict shows tensors as a model. Errors quote its name.
+type stateDict struct {
+	Tensors map[string]*torch.Tensor `nn:",inline,buffer"`
 }
 
 func (d dict) fill(tensors map[string]*torch.Tensor) {

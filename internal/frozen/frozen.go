@@ -9,6 +9,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 
 	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/comm"
@@ -117,6 +118,18 @@ func weightedSum(x *torch.Tensor, weights []*torch.Tensor) *torch.Tensor {
 		small = false
 	}
 	return x
+}
+
+// Changed reports whether an earlier call gave a tensor another digest.
+func (d *Digests) Changed(name string, earlier *Digests) bool {
+	old, known := earlier.byName[name]
+	return known && old != d.byName[name]
+}
+
+// Drop leaves a tensor out.
+func (d *Digests) Drop(name string) {
+	d.names = slices.DeleteFunc(d.names, func(other string) bool { return other == name })
+	delete(d.byName, name)
 }
 
 // State implements checkpoint.Stateful.
