@@ -2,6 +2,7 @@ package examples
 
 import (
 	"encoding/binary"
+	"encoding/json"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -11,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gallop-ml/gallop/internal/testing/gpu"
+	"github.com/gallop-ml/gallop/pretrained/llama"
 	"github.com/gallop-ml/gallop/torch/cuda"
 )
 
@@ -106,4 +108,42 @@ func TestGPUClassify(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "data.jsonl")
 	require.NoError(t, os.WriteFile(path, []byte(records.String()), 0o644))
 	require.Equal(t, 1.0, onGPUs(t, 2, "classify", "--data", path, "--batch-size", "10").finish(t).Accuracy)
+}
+
+// tinyChatModel writes the folder of a random model, whose tokens are the printable ASCII characters and the marks of turns.
+func tinyChatModel(t *testing.T) string {
+	dir, vocabulary := t.TempDir(), map[string]int{"<turn>": 0, "<end>": 1, "Ġ": 2, "Ċ": 3}
+	for c := '!'; c <= '~'; c++ {
+		vocabulary[string(c)] = len(vocabulary)
+	}
+	vocabularyText, err := json.Marshal(vocabulary)
+	require.NoError(t, err)
+	const byteLevel = `{"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true}`
+	for name, text := range map[string]string{
+		"tokenizer.json": `{"added_tokens": [{"id": 0, "content": "<turn>", "special": true}, {"id": 1, "content": "<end>", "special": true}],
+			"pre_tokenizer": ` + byteLevel + `, "decoder": ` + byteLevel + `, "model": {"type": "BPE", "merges": [], "vocab": ` + string(vocabularyText) + `}}`,
+		"tokenizer_config.json": `{"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>"}`,
+		"chat_template.jinja":   `{% for m in messages %}<turn>{{ m.role }}: {{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}<turn>assistant: {% endif %}`,
+	} {
+		require.NoError(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o644))
+	}
+	model, err := llama.New([]byte(`{"model_type": "llama", "vocab_size": 104, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2,
+		"num_attention_heads": 4, "num_key_value_heads": 2, "eos_token_id": 1, "initializer_range": 0.2}`))
+	require.NoError(t, err)
+	require.NoError(t, model.Save(t.Context(), nil, dir))
+	return dir
+}
+
+func TestGPUChat(t *testing.T) {
+	gpu.Need(t, 1)
+	model := tinyChatModel(t)
+	for _, args := range []string{"--precision bf16 --strategy fsdp", "--lora 0 --precision fp16 --recompute"} {
+		t.Run(args, func(t *testing.T) {
+			t.Parallel()
+			j := onGPUs(t, min(2, cuda.DeviceCount()), "chat", append(strings.Fields(args), "--model", model, "--steps", "20", "--lr", "1e-2", "--max-tokens", "4", "--export", t.TempDir())...)
+			s := j.finish(t)
+			require.Contains(t, j.stderr.String(), "device=cuda:0")
+			require.Less(t, s.EvalLoss, s.EvalLossBefore-1)
+		})
+	}
 }

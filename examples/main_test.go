@@ -71,6 +71,8 @@ type summary struct {
 	Loss, Accuracy            float64
 	Seconds                   float64 `json:"train_seconds"`
 	PixelError                float64 `json:"pixel_error"`
+	EvalLoss                  float64 `json:"eval_loss"`
+	EvalLossBefore            float64 `json:"eval_loss_before"`
 	Stopped                   bool
 }
 

@@ -11,6 +11,7 @@ import (
 	"github.com/gallop-ml/gallop/internal/testing/oracle"
 	"github.com/gallop-ml/gallop/internal/testing/ranks"
 	"github.com/gallop-ml/gallop/parallel"
+	"github.com/gallop-ml/gallop/pretrained/lora"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
 	"github.com/gallop-ml/gallop/torch/nn"
@@ -149,5 +150,24 @@ func TestRefusals(t *testing.T) {
 		require.NoError(t, acc.Prepare(ctx, model, opt))
 		assert.ErrorContains(t, torch.Try(func() { optim.ClipGradNorm(nn.Parameters(model), 1) }), "call acc.ClipGradNorm")
 		assert.ErrorContains(t, acc.Prepare(ctx, &struct{ *optim.Standard }{opt}), "write it as an optim.Rule")
+	})
+}
+
+type gain struct{ Gain *torch.Tensor }
+
+func (g gain) Wrap(x *torch.Tensor, next nn.Func) *torch.Tensor { return next(x).Mul(g.Gain) }
+
+// Package llama's tests train adapters and shared norms on every mesh, against transformers and peft.
+func TestWhatCannotBeSplitWithALayerIsRefused(t *testing.T) {
+	onMesh(t, 2, func(t *testing.T, _ context.Context, acc *gallop.Accelerator) {
+		model := newMLP()
+		remove := nn.Wrap(model, "up", gain{nn.NewParameter(torch.Ones(nil))})
+		assert.ErrorContains(t, parallel.Split(acc.Axes(), model, pair...), `a wrapper has given "up" the parameter "gain"`)
+		remove()
+		assert.ErrorContains(t, parallel.Split(acc.Axes(), model, append(pair, parallel.Between(""))...), "give Between that part's path")
+
+		require.NoError(t, parallel.Split(acc.Axes(), model, pair...))
+		_, err := lora.Add(model, lora.Config{})
+		assert.ErrorContains(t, err, "add the adapter before parallel.Split")
 	})
 }

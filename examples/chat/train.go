@@ -36,7 +36,8 @@ func (a *assistant) train(ctx context.Context) error {
 		},
 		Finish: func(summary map[string]any) error {
 			after, err := a.examine(ctx, "After: ", set)
-			if summary["evaluated"] = len(set.heldOut); len(set.heldOut) > 0 {
+			summary["evaluated"] = len(set.heldOut)
+			if len(set.heldOut) > 0 {
 				summary["eval_loss_before"] = before
 				summary["eval_loss"] = after
 			}

@@ -87,7 +87,9 @@ func (lengths sequences) attend(a *Attention, query, key, value *torch.Tensor) *
 	if len(lengths) <= rows {
 		return a.mix(query, key, value, a.reach(length, length, query.Device()))
 	}
-	split := func(x *torch.Tensor) tensors { return x.Transpose(1, 2).Reshape(1, rows*length, -1, a.headSize).SplitWithSizes(lengths, 1) }
+	split := func(x *torch.Tensor) tensors {
+		return x.Transpose(1, 2).Reshape(1, rows*length, -1, a.headSize).SplitWithSizes(lengths, 1)
+	}
 	queries, keys, values := split(query), split(key), split(value)
 	mixed := make(tensors, len(lengths))
 	for i, n := range lengths {

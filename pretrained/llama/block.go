@@ -55,7 +55,6 @@ func (n *Norm) Forward(x *torch.Tensor) *torch.Tensor {
 	})
 }
 
-// builder makes layers with random weights.
 type builder struct {
 	*config
 	dtype torch.DType
@@ -84,12 +83,15 @@ func (b builder) block(layer int) *Block {
 }
 
 func (b builder) linear(in, out int, bias bool) *nn.Linear {
-	layer := &nn.Linear{Weight: nn.NewParameter(torch.Empty([]int{out, in}, b.dtype))}
-	nn.InitNormal(layer.Weight, 0, b.InitialStd)
+	layer := &nn.Linear{Weight: b.matrix(out, in)}
 	if bias {
 		layer.Bias = nn.NewParameter(torch.Zeros([]int{out}, b.dtype))
 	}
 	return layer
+}
+
+func (b builder) matrix(rows, columns int) *torch.Tensor {
+	return nn.NewParameter(torch.Empty([]int{rows, columns}, b.dtype))
 }
 
 func (b builder) norm(size int) *Norm {

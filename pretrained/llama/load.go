@@ -1,6 +1,7 @@
 package llama
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -70,7 +71,17 @@ func New(config []byte, options ...Option) (*Model, error) {
 	if err != nil {
 		return nil, fmt.Errorf("llama: the configuration: %w", err)
 	}
-	return m, o.materialize(m)
+	err = torch.Try(func() {
+		nn.Defer(func() *Model {
+			for _, p := range nn.Parameters(m) {
+				if p.Tensor.Dim() == 2 {
+					nn.InitNormal(p.Tensor, 0, m.config.InitialStd)
+				}
+			}
+			return m
+		})
+	})
+	return m, cmp.Or(err, o.materialize(m))
 }
 
 func newDeferred(text []byte, dtype torch.DType) (m *Model, err error) {

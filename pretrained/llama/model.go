@@ -33,14 +33,15 @@ type Decoder struct {
 	Rotary      *Rotary
 }
 
+// build leaves the matrices unset, and draws nothing.
 func build(c *config, dtype torch.DType) *Model {
 	b := builder{c, dtype}
-	embedding := []nn.Option{nn.WithDType(dtype)}
+	embedding := []nn.Option{nn.WithDevice(torch.Meta)}
 	if c.Padding != nil { // whose row, as in transformers, learns only through a tied output layer
 		embedding = append(embedding, nn.WithPaddingIndex(*c.Padding))
 	}
 	d := &Decoder{EmbedTokens: nn.NewEmbedding(c.Vocabulary, c.Width, embedding...), Rotary: newRotary(c.rope, c.HeadSize)}
-	nn.InitNormal(d.EmbedTokens.Weight, 0, c.InitialStd)
+	d.EmbedTokens.Weight = b.matrix(c.Vocabulary, c.Width)
 	for layer := range c.Layers {
 		d.Layers = append(d.Layers, b.block(layer))
 	}

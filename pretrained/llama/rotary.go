@@ -127,7 +127,9 @@ func (r rope) llama3(frequencies *torch.Tensor) *torch.Tensor {
 func (r rope) yarn(periods *torch.Tensor) *torch.Tensor {
 	pairs := periods.Numel()
 	// The pair that turns so often within the original context.
-	pairFor := func(turns float64) float64 { return float64(pairs) * math.Log(r.Original/(2*math.Pi*turns)) / math.Log(r.Theta) }
+	pairFor := func(turns float64) float64 {
+		return float64(pairs) * math.Log(r.Original/(2*math.Pi*turns)) / math.Log(r.Theta)
+	}
 	first, last := pairFor(cmp.Or(r.BetaFast, 32)), pairFor(cmp.Or(r.BetaSlow, 1))
 	if r.Truncate {
 		first, last = math.Floor(first), math.Ceil(last)

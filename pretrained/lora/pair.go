@@ -23,22 +23,23 @@ type pair struct {
 	scale, dropout float64
 }
 
-// newPair draws as peft does, which makes both layers and then initialises them again.
+// newPair draws as peft does, which makes both layers, initialises them again, and rounds them to the base's dtype.
 func newPair(s *site, config Config) *pair {
 	weight := s.layer.Weight
-	dtype := nn.WithDType(torch.Float32)
+	dtype := torch.Float32
 	if weight.DType() == torch.Float64 {
-		dtype = nn.WithDType(torch.Float64)
+		dtype = torch.Float64
 	}
 	p := &pair{scale: s.alpha / float64(s.rank), dropout: config.Dropout}
 	if config.RankStabilized {
 		p.scale = s.alpha / math.Sqrt(float64(s.rank))
 	}
-	p.Down = nn.NewLinear(weight.Size(1), s.rank, nn.WithBias(false), dtype)
-	p.Up = nn.NewLinear(s.rank, weight.Size(0), nn.WithBias(false), dtype)
+	p.Down = nn.NewLinear(weight.Size(1), s.rank, nn.WithBias(false))
+	p.Up = nn.NewLinear(s.rank, weight.Size(0), nn.WithBias(false))
 	nn.InitKaimingUniform(p.Down.Weight, nn.WithGain(nn.Gain("leaky_relu", nn.WithNegativeSlope(math.Sqrt(5)))))
 	nn.InitConstant(p.Up.Weight, 0)
-	nn.To(p, weight.Device())
+	nn.To(p, weight.DType())
+	nn.To(p, weight.Device(), dtype)
 	return p
 }
 

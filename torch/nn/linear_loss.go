@@ -58,7 +58,8 @@ func LinearCrossEntropy(output Layer, x, target *torch.Tensor, options ...Option
 func inChunks(f func(tensors) *torch.Tensor, rows, classes tensors) *torch.Tensor {
 	results := make(tensors, len(rows))
 	for i := range rows {
-		if inputs := (tensors{rows[i], classes[i]}); i < len(rows)-1 {
+		inputs := tensors{rows[i], classes[i]}
+		if i < len(rows)-1 {
 			results[i] = torch.Checkpoint(f, inputs)
 		} else {
 			results[i] = f(inputs)
