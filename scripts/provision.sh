@@ -152,10 +152,11 @@ need_conda_reference() {
 }
 
 # need_oldest_pytorch sets GALLOP_TEST_EXPORTER to a Python with the oldest supported PyTorch, whose
-# archives must load too. It also has timm and diffusers.
+# archives must load too. It also has timm, diffusers, and the libraries for images and sound.
 need_oldest_pytorch() {
   [[ -z ${GALLOP_TEST_EXPORTER:-} ]] || return 0
-  provide oldest conda_env python=3.13 'pytorch=2.10.0=cpu*' "${reference_packages[@]}" timm diffusers
+  provide oldest conda_env python=3.13 'pytorch=2.10.0=cpu*' "${reference_packages[@]}" timm diffusers \
+    torchvision torchaudio pysoundfile
   export GALLOP_TEST_EXPORTER=$dev/oldest/bin/python
 }
 
@@ -204,6 +205,15 @@ need_fashion_mnist() {
   command -v apt-get >/dev/null || die "this system has no package of Fashion-MNIST. $advice"
   provide fashion-mnist debian_package dataset-fashion-mnist "$advice"
   GALLOP_TEST_FASHION_MNIST=$dev/fashion-mnist$installed
+}
+
+# need_speech sets GALLOP_TEST_SPEECH to a folder with recorded speech in WAV files.
+need_speech() {
+  local advice="Unpack Debian's pocketsphinx-testdata, and name its folder test/data in GALLOP_TEST_SPEECH."
+  [[ -z ${GALLOP_TEST_SPEECH:-} ]] || return 0
+  command -v apt-get >/dev/null || die "this system has no package of the recorded speech. $advice"
+  provide speech debian_package pocketsphinx-testdata "$advice"
+  export GALLOP_TEST_SPEECH=$dev/speech/usr/share/pocketsphinx/test/data
 }
 
 # need_s3_server sets GALLOP_TEST_WEED to SeaweedFS's program.

@@ -41,8 +41,9 @@ type Vars map[string]any
 
 // Session is a Python namespace in which torch, nn and F are imported.
 type Session struct {
-	t  testing.TB
-	id int64
+	t      testing.TB
+	id     int64
+	python string
 }
 
 var sessions atomic.Int64
@@ -51,7 +52,21 @@ var sessions atomic.Int64
 // Gallop does. An exception fails the test.
 func Run(t testing.TB, script string, vars Vars) *Session {
 	t.Helper()
-	s := &Session{t, sessions.Add(1)}
+	return runIn(t, Python(t), script, vars)
+}
+
+// RunOldest is [Run] in the oldest supported PyTorch, which comes with timm, Pillow, torchvision, torchaudio and
+// soundfile. It is another libtorch than Gallop's, so its last bits may differ.
+func RunOldest(t testing.TB, script string, vars Vars) *Session {
+	t.Helper()
+	python := os.Getenv("GALLOP_TEST_EXPORTER")
+	require.NotEmpty(t, python, "GALLOP_TEST_EXPORTER is not set: run the tests with scripts/test")
+	return runIn(t, python, script, vars)
+}
+
+func runIn(t testing.TB, python, script string, vars Vars) *Session {
+	t.Helper()
+	s := &Session{t, sessions.Add(1), python}
 	t.Cleanup(func() { s.ask(request{Close: true}, nil) })
 	s.Run(script, vars)
 	return s
@@ -110,17 +125,19 @@ type request struct {
 	Close      bool   `json:"close,omitempty"`
 }
 
-// server ends when the test binary does, as its input closes.
-var server struct {
+// A server ends when the test binary does, as its input closes.
+type server struct {
 	sync.Mutex
 	requests io.Writer
 	replies  *json.Decoder
 }
 
+var servers sync.Map // *server, by interpreter
+
 func (s *Session) ask(r request, target any) {
 	s.t.Helper()
 	r.Session = s.id
-	value, err := exchange(Python(s.t), r)
+	value, err := exchange(s.python, r)
 	require.NoError(s.t, err)
 	if target != nil {
 		require.NoError(s.t, json.Unmarshal(value, target), "decoding %s", r.Expression)
@@ -128,10 +145,12 @@ func (s *Session) ask(r request, target any) {
 }
 
 func exchange(python string, r request) (json.RawMessage, error) {
+	found, _ := servers.LoadOrStore(python, &server{})
+	server := found.(*server)
 	server.Lock()
 	defer server.Unlock()
 	if server.requests == nil {
-		if err := start(python); err != nil {
+		if err := server.start(python); err != nil {
 			return nil, fmt.Errorf("starting %s: %w", python, err)
 		}
 	}
@@ -151,7 +170,7 @@ func exchange(python string, r request) (json.RawMessage, error) {
 	return reply.Value, nil
 }
 
-func start(python string) error {
+func (s *server) start(python string) error {
 	cmd := exec.Command(python, "-c", serverSource)
 	cmd.Stderr = os.Stderr
 	requests, err := cmd.StdinPipe()
@@ -165,7 +184,7 @@ func start(python string) error {
 	if err := cmd.Start(); err != nil {
 		return err
 	}
-	server.requests = requests
-	server.replies = json.NewDecoder(bufio.NewReader(replies))
+	s.requests = requests
+	s.replies = json.NewDecoder(bufio.NewReader(replies))
 	return nil
 }
