@@ -89,6 +89,9 @@ func (c *Checkpoints) parts(ctx context.Context) (checkpoint.State, error) {
 	if a.update.unfinished() {
 		return nil, errors.New("no checkpoint can be saved or loaded while gradients are half accumulated: finish the update with Step and Update first")
 	}
+	if holdsAverage(a.models) {
+		return nil, errors.New("no checkpoint can be saved or loaded inside MovingAverage.Use, where the model has not its own weights: put the average in the State, and save after Use")
+	}
 	if _, err := a.followOptimizers(ctx); err != nil {
 		return nil, err
 	}

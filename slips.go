@@ -7,6 +7,7 @@ import (
 	"github.com/gallop-ml/gallop/internal/clipguard"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/internal/placement"
+	"github.com/gallop-ml/gallop/internal/swapped"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 	"github.com/gallop-ml/gallop/torch/optim"
@@ -27,6 +28,11 @@ func (a *Accelerator) warnOnce(message string, args ...any) {
 		a.warned = append(a.warned, message)
 		a.logger.Warn(message, args...)
 	}
+}
+
+// holdsAverage reports whether a model is inside nn.MovingAverage.Use.
+func holdsAverage(models []*modelRecord) bool {
+	return slices.ContainsFunc(models, func(m *modelRecord) bool { return swapped.Any(m.params) })
 }
 
 // hookable is an optimizer that is or embeds an optim.Standard.

@@ -176,6 +176,9 @@ func (a *Accelerator) Step(ctx context.Context, opt optim.Optimizer) (outcome am
 
 // step is skipped if there is a norm, and that is not finite.
 func (a *Accelerator) step(ctx context.Context, o *optimizerRecord, norm *torch.Tensor) (outcome amp.Outcome, err error) {
+	if holdsAverage(o.models) {
+		return outcome, errors.New("a step inside MovingAverage.Use would be undone at its end: only evaluate or export there")
+	}
 	a.checkDropped(o)
 	o.noteRates()
 	a.stepping = true

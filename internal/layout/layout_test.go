@@ -25,7 +25,7 @@ var layers = [][]string{
 	{"nccl", "rng", "internal/float8", "internal/frozen", "internal/part", "internal/readback", "internal/syncnorm"},
 	{"torch/nn", "torch/optim", "torch/dist", "torch/cuda", "torch/weights", "torch/export", "internal/comm"},
 	// The layers above share these, which need tensors.
-	{"internal/attempt", "internal/clipguard", "internal/deferred", "internal/drift", "internal/finite", "internal/placement", "internal/pt2", "internal/tensorfile"},
+	{"internal/attempt", "internal/clipguard", "internal/deferred", "internal/drift", "internal/finite", "internal/placement", "internal/pt2", "internal/swapped", "internal/tensorfile"},
 	{"torch"},
 	{"internal"},
 	{"csrc"},
@@ -109,6 +109,25 @@ func TestOnlyRemoteStorageLinksACloudSDK(t *testing.T) {
 		}
 		for _, dependency := range p.Deps {
 			assert.False(t, slices.ContainsFunc(heavy, func(sdk string) bool { return within(dependency, sdk) }), "%s links %s", p.ImportPath, dependency)
+		}
+	}
+}
+
+func TestAProgramLinksOnlyTheFormatsThatItImports(t *testing.T) {
+	users := map[string][]string{
+		"github.com/parquet-go":      {"data/table"},
+		"github.com/ardanlabs/jinja": {"pretrained/tokenizer", "pretrained/llama"},
+		"github.com/mewkiz/flac":     {"data/audio"},
+		"golang.org/x/image":         {"data/vision"},
+	}
+	for _, p := range packages(t) {
+		in := func(parent string) bool { return within(folder(p.ImportPath), parent) }
+		if slices.ContainsFunc([]string{"examples", "bench", "internal"}, in) {
+			continue
+		}
+		for library, allowed := range users {
+			links := slices.ContainsFunc(p.Deps, func(dependency string) bool { return within(dependency, library) })
+			assert.False(t, links && !slices.ContainsFunc(allowed, in), "%s links %s", p.ImportPath, library)
 		}
 	}
 }

@@ -1,6 +1,7 @@
 package nn
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/gallop-ml/gallop/internal/native"
@@ -100,8 +101,34 @@ func (c *Conv) readPadding(s *settings, kernel []int) {
 		}
 		c.pad = append(c.pad, total/2, total-total/2)
 	}
-	c.same = false
-	clear(c.padding)
+}
+
+// ConvSettings are the arguments that a [Conv] was made with. Each slice has one size for each dimension that is convolved.
+type ConvSettings struct {
+	In, Out, Groups                   int
+	Kernel, Stride, Padding, Dilation []int
+	SamePadding                       bool // then Padding is zeros
+	PaddingMode                       string
+	Transposed                        bool
+	OutputPadding                     []int // nil unless transposed
+}
+
+// Settings returns a copy of the layer's, as for working out an output's length or a causal padding.
+func (c *Conv) Settings() ConvSettings {
+	if c.stride == nil {
+		notConstructed("Conv")
+	}
+	shape := c.Weight.Shape()
+	s := ConvSettings{
+		In: shape[1] * c.groups, Out: shape[0], Groups: c.groups, Kernel: shape[2:],
+		Stride: slices.Clone(c.stride), Padding: slices.Clone(c.padding), Dilation: slices.Clone(c.dilation),
+		SamePadding: c.same, PaddingMode: cmp.Or(c.paddingMode, "zeros"),
+		Transposed: c.outputPadding != nil, OutputPadding: slices.Clone(c.outputPadding),
+	}
+	if s.Transposed {
+		s.In, s.Out = s.Out, s.In
+	}
+	return s
 }
 
 var (
@@ -127,11 +154,12 @@ func (c *Conv) forward(x *torch.Tensor) *torch.Tensor {
 	switch {
 	case c.outputPadding != nil:
 		return call(opConvTranspose[rank], x, c.Weight, c.Bias, c.stride, c.padding, c.outputPadding, c.groups, c.dilation)
-	case c.same:
-		return call(opConvSame[rank], x, c.Weight, c.Bias, c.stride, "same", c.dilation, c.groups)
 	case c.pad != nil:
 		x = x.Pad(c.pad, torch.Arg("mode", c.paddingMode))
 		defer x.Free()
+		return call(opConv[rank], x, c.Weight, c.Bias, c.stride, make([]int, rank), c.dilation, c.groups)
+	case c.same:
+		return call(opConvSame[rank], x, c.Weight, c.Bias, c.stride, "same", c.dilation, c.groups)
 	}
 	return call(opConv[rank], x, c.Weight, c.Bias, c.stride, c.padding, c.dilation, c.groups)
 }

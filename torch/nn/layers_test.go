@@ -3,6 +3,9 @@ package nn_test
 import (
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+
+	"github.com/gallop-ml/gallop/internal/testing/oracle"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 )
@@ -52,6 +55,11 @@ func TestNormalisationsMatchPyTorch(t *testing.T) {
 		layer("nn.BatchNorm3d(3, affine=False, dtype=f64)", "r(2, 3, 2, 2, 2, dtype=f64)", func() L {
 			return nn.NewBatchNorm(3, nn.WithAffine(false), nn.WithDType(torch.Float64))
 		}),
+		layer("nn.InstanceNorm1d(4)", "r(2, 4, 5)", func() L { return nn.NewInstanceNorm(4) }),
+		layer("nn.InstanceNorm2d(3, 1e-3, 0.3, True, True)", "r(2, 3, 4, 4)", func() L {
+			return nn.NewInstanceNorm(3, nn.WithEps(1e-3), nn.WithMomentum(0.3), nn.WithAffine(true), nn.WithTrackRunningStats(true))
+		}),
+		layer("nn.InstanceNorm3d(2, affine=True)", "r(1, 2, 2, 3, 2)", func() L { return nn.NewInstanceNorm(2, nn.WithAffine(true)) }),
 		layer("nn.LayerNorm(6)", "r(2, 3, 6)", func() L { return nn.NewLayerNorm(6) }),
 		layer("nn.LayerNorm((3, 6), 1e-2, bias=False)", "r(2, 3, 6)", func() L { return nn.NewLayerNorm([]int{3, 6}, nn.WithEps(1e-2), nn.WithBias(false)) }),
 		layer("nn.LayerNorm(6, elementwise_affine=False)", "r(2, 6)", func() L { return nn.NewLayerNorm(6, nn.WithAffine(false)) }),
@@ -146,4 +154,33 @@ func TestSequentialMatchesPyTorch(t *testing.T) {
 			return nn.NewSequential(shared, nn.NewTanh(), shared)
 		}),
 	})
+}
+
+func TestInstanceNormCountsARecomputedBatchOnceAndRefusesOneValue(t *testing.T) {
+	plain, x := nn.NewInstanceNorm(3, nn.WithTrackRunningStats(true), nn.WithAffine(true)), torch.Randn([]int{2, 3, 5})
+	recomputed := nn.Clone(plain)
+	nn.Recompute(recomputed, "")
+	for _, layer := range []*nn.InstanceNorm{plain, recomputed} {
+		layer.Forward(x).Exp().Sum().Backward()
+	}
+	oracle.EqualDicts(t, nn.StateDict(plain), nn.StateDict(recomputed))
+	assert.ErrorContains(t, torch.Try(func() { plain.Forward(x.Narrow(2, 0, 1)) }), "no variance")
+}
+
+func TestAConvolutionTellsItsSettings(t *testing.T) {
+	normed := nn.NewConv1d(4, 6, 7, nn.WithDilation(3), nn.WithPadding(9), nn.WithPaddingMode("reflect"))
+	nn.WeightNorm(&normed.Weight, 0)
+	for source, conv := range map[string]*nn.Conv{
+		`nn.Conv1d(4, 6, 7, dilation=3, padding=9, padding_mode="reflect")`:     normed,
+		`nn.Conv2d(4, 6, (3, 2), padding="same", padding_mode="circular")`:      nn.NewConv2d(4, 6, []int{3, 2}, nn.WithSamePadding(), nn.WithPaddingMode("circular")),
+		`nn.Conv2d(4, 6, 3, stride=(2, 1), groups=2)`:                           nn.NewConv2d(4, 6, 3, nn.WithStride(2, 1), nn.WithGroups(2)),
+		`nn.ConvTranspose1d(4, 6, 8, 4, padding=2, output_padding=1, groups=2)`: nn.NewConvTranspose1d(4, 6, 8, nn.WithStride(4), nn.WithPadding(2), nn.WithOutputPadding(1), nn.WithGroups(2)),
+	} {
+		var want nn.ConvSettings
+		oracle.Run(t, "c = "+source, nil).Decode(`dict(In=c.in_channels, Out=c.out_channels, Groups=c.groups, Kernel=c.kernel_size, Stride=c.stride,
+			Padding=[0] * len(c.stride) if c.padding == "same" else c.padding, Dilation=c.dilation, SamePadding=c.padding == "same",
+			PaddingMode=c.padding_mode, Transposed=c.transposed, OutputPadding=c.output_padding if c.transposed else None)`, &want)
+		conv.Settings().Stride[0] = 99 // which changes only the copy
+		assert.Equal(t, want, conv.Settings(), source)
+	}
 }

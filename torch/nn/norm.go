@@ -44,11 +44,13 @@ func NewBatchNorm(channels int, options ...Option) *BatchNorm {
 	track, f := setting(&s, "WithTrackRunningStats", true), s.factory()
 	b.Weight, b.Bias = s.finishAffine(f, channels)
 	if track {
-		b.RunningMean = f.empty(channels).ZeroInPlace()
-		b.RunningVar = f.empty(channels).FillScalarInPlace(1)
-		b.NumBatchesTracked = torch.Zeros([]int{}, torch.Int64, f.device).Keep()
+		b.RunningMean, b.RunningVar, b.NumBatchesTracked = f.runningStatistics(channels)
 	}
 	return b
+}
+
+func (f factory) runningStatistics(channels int) (mean, variance, count *torch.Tensor) {
+	return f.empty(channels).ZeroInPlace(), f.empty(channels).FillScalarInPlace(1), torch.Zeros([]int{}, torch.Int64, f.device).Keep()
 }
 
 // finishAffine reads a normalisation's last options, and makes the weight and bias that they ask for.

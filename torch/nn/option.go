@@ -36,6 +36,10 @@ func WithCloned(on bool) Option { return Option{"WithCloned", on} }
 // torch.SelectiveCheckpoint does.
 func WithKeepProducts(on bool) Option { return Option{"WithKeepProducts", on} }
 
+// WithFrozen says whether a [MovingAverage] has the parameters too that are frozen when it is made, as it does by
+// default. Turn it off for an adapter on a large base.
+func WithFrozen(on bool) Option { return Option{"WithFrozen", on} }
+
 // WithStride sets a window's step: one size, or one for each dimension. The default is 1 for a
 // convolution, and the window's size for pooling.
 func WithStride(sizes ...int) Option { return Option{"WithStride", sizes} }

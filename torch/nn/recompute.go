@@ -62,7 +62,7 @@ func (r recomputation) around(inner pass, module any) pass {
 	}
 }
 
-// shieldStatistics gives a module's batch norms copies of their running statistics, so that a second
+// shieldStatistics gives a module's norms copies of their running statistics, so that a second
 // run does not count its batch again, and keeps spectral norms from iterating.
 func shieldStatistics(module any) (restore func()) {
 	var fields []**torch.Tensor
@@ -73,11 +73,7 @@ func shieldStatistics(module any) (restore func()) {
 			s.repeat = true
 			estimates = append(estimates, s)
 		}
-		b, ok := part.(*BatchNorm)
-		if !ok || !b.Training() {
-			continue
-		}
-		for _, field := range []**torch.Tensor{&b.RunningMean, &b.RunningVar, &b.NumBatchesTracked} {
+		for _, field := range changingStatistics(part) {
 			if *field != nil {
 				fields = append(fields, field)
 				originals = append(originals, *field)
@@ -97,4 +93,14 @@ func shieldStatistics(module any) (restore func()) {
 			s.repeat = false
 		}
 	}
+}
+
+func changingStatistics(module any) []**torch.Tensor {
+	if b, ok := module.(*BatchNorm); ok && b.Training() {
+		return []**torch.Tensor{&b.RunningMean, &b.RunningVar, &b.NumBatchesTracked}
+	}
+	if n, ok := module.(*InstanceNorm); ok && n.Training() {
+		return []**torch.Tensor{&n.RunningMean, &n.RunningVar}
+	}
+	return nil
 }
