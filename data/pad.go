@@ -18,9 +18,11 @@ type PadConfig struct {
 	Multiple int
 	// Left puts the padding before each sequence.
 	Left bool
+	// Last pads each sample's last dimension and not its first, as sound of shape [channels, time] needs.
+	Last bool
 }
 
-// Pad returns a collator that is [Stack], but first pads the first dimension of each sequence to
+// Pad returns a collator that is [Stack], but first pads the first or the last dimension of each sequence to
 // the longest in the batch. A mask of ones in each sample, padded with 0, becomes the attention mask.
 func Pad[B, T any](config PadConfig) func([]T) (B, error) {
 	names, values := slices.Sorted(maps.Keys(config.Values)), map[string]float64{}
@@ -77,30 +79,50 @@ func (c PadConfig) pad(name string, rows []reflect.Value, value float64) (*torch
 		if shapes[i] = t.Shape(); len(shapes[i]) == 0 {
 			return nil, badRow(i, "%s is a scalar, but in row 0 it is a sequence", describe(name))
 		}
-		if shapes[i][0] > shapes[longest][0] {
+		if c.length(shapes[i]) > c.length(shapes[longest]) {
 			longest = i
 		}
 	}
-	width, inner := roundUp(shapes[longest][0], max(1, c.Multiple)), shapes[longest][1:]
-	dtype := sequences[0].DType()
+	width := roundUp(c.length(shapes[longest]), max(1, c.Multiple))
+	dtype, shape := sequences[0].DType(), c.withLength(shapes[longest], width)
 	if !holds(dtype, value) {
 		return nil, fmt.Errorf("cannot pad %s with %v: it is %s", describe(name), value, dtype)
 	}
-	padded := torch.Full(append([]int{len(rows), width}, inner...), value, dtype, sequences[0].Device())
+	padded := torch.Full(append([]int{len(rows)}, shape...), value, dtype, sequences[0].Device())
 	for i, t := range sequences {
-		length, start := shapes[i][0], 0
+		length, start := c.length(shapes[i]), 0
 		if length == 0 {
 			continue
 		}
-		if !slices.Equal(shapes[i][1:], inner) {
-			return nil, badRow(i, "%s has shape %v, but in row %d it has %v: only the first dimension is padded", describe(name), shapes[i], longest, shapes[longest])
+		if !slices.Equal(c.withLength(shapes[i], width), shape) {
+			limit := "only the first dimension is padded, unless Last is set"
+			if c.Last {
+				limit = "only the last dimension is padded"
+			}
+			return nil, badRow(i, "%s has shape %v, but in row %d it has %v: %s", describe(name), shapes[i], longest, shapes[longest], limit)
 		}
 		if c.Left {
 			start = width - length
 		}
-		padded.Select(0, i).Narrow(0, start, length).CopyInPlace(t)
+		padded.Select(0, i).Narrow(c.dim(shape), start, length).CopyInPlace(t)
 	}
 	return padded, nil
+}
+
+// dim returns the dimension of a sample that is padded.
+func (c PadConfig) dim(shape []int) int {
+	if c.Last {
+		return len(shape) - 1
+	}
+	return 0
+}
+
+func (c PadConfig) length(shape []int) int { return shape[c.dim(shape)] }
+
+func (c PadConfig) withLength(shape []int, length int) []int {
+	shape = slices.Clone(shape)
+	shape[c.dim(shape)] = length
+	return shape
 }
 
 // holds reports whether a dtype has this value, if only to a float's precision.
