@@ -149,6 +149,9 @@ func (c *Checkpoints) load(ctx context.Context, read func(checkpoint.State) (*ch
 		return nil, err
 	}
 	info, err := read(parts)
+	if errors.Is(err, part.ErrGrown) {
+		return c.load(ctx, read)
+	}
 	if info == nil || err != nil {
 		return nil, err
 	}

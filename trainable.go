@@ -24,8 +24,7 @@ import (
 // program must load those weights itself before it resumes, and resuming on different ones is an error. The digests
 // are of the values in bfloat16, and do not depend on the ranks or the strategy.
 //
-// A parameter that trains or changes at any time in the run is saved from then on. A program that unfreezes one in the
-// middle of a run must do so again before it resumes.
+// A parameter that trains or changes at any time in the run is saved from then on.
 func Trainable(model any) any { return &trainable{model: model, saved: map[*torch.Tensor]bool{}} }
 
 // frozenSuffix ends the name of the part that has the digests.
@@ -57,13 +56,15 @@ func (t *trainable) addParts(ctx context.Context, a *Accelerator, name string, p
 	if err != nil {
 		return err
 	}
-	dict := checkpoint.Model(saved)
-	m := &part.Managed{Wrapper: part.Wrapper{Subject: saved}, Save: dict.State, Plain: true, Origin: &a.watch(t.model).origin}
+	dict, whole := checkpoint.Model(saved), a.watch(t.model)
+	whole.observe()
+	m := &part.Managed{Wrapper: part.Wrapper{Subject: saved}, Save: dict.State, Plain: true, Origin: &whole.origin}
 	m.Around = func(change func()) error { return a.ChangeModel(ctx, t.model, change) }
 	m.Load = func(state torch.State) (err error) {
 		changeErr := m.Around(func() { err = dict.LoadState(state) })
 		return cmp.Or(changeErr, err)
 	}
+	m.Grow = t.adopt
 	parts[name] = m
 	parts[name+frozenSuffix] = digests
 	return nil
@@ -92,7 +93,24 @@ func (t *trainable) divide(ctx context.Context, a *Accelerator) (saved map[strin
 	if len(saved) == 0 {
 		return nil, nil, errors.New("every parameter is frozen, so Trainable has nothing to save")
 	}
+	digests.TakeNotes(saved)
 	return saved, digests, nil
+}
+
+// adopt takes in the parameters that a saved run went on to train or change, and reports whether there are any.
+func (t *trainable) adopt(keys []string) (grown bool) {
+	own := nn.StateDict(t.model)
+	omitted := map[*torch.Tensor]bool{}
+	for _, p := range t.neverTrained() {
+		omitted[p.Tensor] = true
+	}
+	for _, key := range keys {
+		if omitted[own[key]] {
+			t.saved[own[key]] = true
+			grown = true
+		}
+	}
+	return grown
 }
 
 func (t *trainable) neverTrained() (params []torch.NamedTensor) {

@@ -13,6 +13,7 @@ import (
 	"github.com/gallop-ml/gallop"
 	"github.com/gallop-ml/gallop/checkpoint"
 	"github.com/gallop-ml/gallop/internal/testing/oracle"
+	"github.com/gallop-ml/gallop/pretrained/lora"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 	"github.com/gallop-ml/gallop/torch/optim"
@@ -91,13 +92,46 @@ func TestTrainableKeepsWhateverHasTrained(t *testing.T) {
 		require.NoError(t, ckpt.Save(t.Context()))
 		want = nn.StateDict(m)
 	})
-	withProbe(t, dir, func(*probe) {}, func(_ *probe, ckpt *gallop.Checkpoints, _ func()) {
-		_, err := ckpt.Resume(t.Context())
-		assert.ErrorContains(t, err, "base.weight")
-	})
-	withProbe(t, dir, func(m *probe) { nn.Unfreeze(m.Base) }, func(m *probe, ckpt *gallop.Checkpoints, _ func()) {
+	withProbe(t, dir, func(*probe) {}, func(m *probe, ckpt *gallop.Checkpoints, _ func()) {
 		_, err := ckpt.Resume(t.Context())
 		require.NoError(t, err)
 		oracle.EqualDicts(t, want, nn.StateDict(m))
+		assert.False(t, m.Base.Weight.RequiresGrad())
+	})
+}
+
+func TestTrainableResumesALayerThatWasUnfrozenOnTheWay(t *testing.T) {
+	dir := t.TempDir()
+	var want map[string]*torch.Tensor
+	withProbe(t, dir, func(*probe) {}, func(m *probe, ckpt *gallop.Checkpoints, step func()) {
+		_, err := ckpt.Resume(t.Context())
+		require.NoError(t, err)
+		step()
+		nn.Unfreeze(m.Base)
+		step()
+		require.NoError(t, ckpt.Save(t.Context()))
+		step()
+		want = nn.StateDict(m)
+	})
+	withProbe(t, dir, func(*probe) {}, func(m *probe, ckpt *gallop.Checkpoints, step func()) {
+		_, err := ckpt.Resume(t.Context())
+		require.NoError(t, err)
+		step()
+		oracle.EqualDicts(t, want, nn.StateDict(m))
+	})
+}
+
+func TestTrainableNoticesAnotherScaleOfAnAdapter(t *testing.T) {
+	dir := t.TempDir()
+	withAlpha := func(alpha float64) func(*probe) {
+		return func(m *probe) {
+			_, err := lora.Add(m, lora.Config{Alpha: alpha})
+			require.NoError(t, err)
+		}
+	}
+	withProbe(t, dir, withAlpha(16), func(_ *probe, ckpt *gallop.Checkpoints, _ func()) { require.NoError(t, ckpt.Save(t.Context())) })
+	withProbe(t, dir, withAlpha(4), func(_ *probe, ckpt *gallop.Checkpoints, _ func()) {
+		_, err := ckpt.Resume(t.Context())
+		assert.ErrorContains(t, err, "was trained with a LoRA scale of 2, and now has a LoRA scale of 0.5")
 	})
 }

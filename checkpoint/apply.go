@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/gallop-ml/gallop/internal/attempt"
@@ -17,6 +18,9 @@ func (l *loader) apply(ctx context.Context, f *found, loaded map[string]torch.St
 	g, m, names, state := l.group, *f.Manifest, l.names, l.state
 	if err := agree(ctx, g, checkStages(m, names, state, g.Size())); err != nil {
 		return err
+	}
+	if growParts(state, f, loaded) {
+		return part.ErrGrown
 	}
 	given := hyperparametersOf(names, state)
 	undo, err := l.origins.setTrainable(m, names, state, g.Rank())
@@ -47,6 +51,20 @@ func (l *loader) apply(ctx context.Context, f *found, loaded map[string]torch.St
 		err = errors.Join(err, attempt.Do(func() error { return h.reconcile(m, origin, g.Rank(), l.config) }))
 	}
 	return agree(ctx, g, err)
+}
+
+// growParts has the same outcome on every rank.
+func growParts(state State, f *found, loaded map[string]torch.State) (grown bool) {
+	for name, p := range state {
+		if managed, ok := p.(*part.Managed); ok && managed.Grow != nil {
+			keys := slices.Collect(maps.Keys(loaded[name].Tensors))
+			if x := f.InPlace[name]; x != nil {
+				keys = x.keys()
+			}
+			grown = managed.Grow(keys) || grown
+		}
+	}
+	return grown
 }
 
 func checkStages(m manifest, names []string, state State, size int) error {

@@ -66,6 +66,9 @@ func (o origins) forgetReplaced(state State) {
 // observe records how the program has set the parts up. What is wrong with one, a load reports.
 func (o origins) observe(names []string, state State) {
 	for _, name := range names {
+		if managed, ok := state[name].(*part.Managed); ok && managed.Grow != nil {
+			continue // its origin is that of a whole model, of which it has only some tensors
+		}
 		subject := subjectOf(state[name])
 		_ = torch.Try(func() {
 			o.of(name, state[name]).Observe(subject, func() map[string]*torch.Tensor {

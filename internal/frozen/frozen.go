@@ -6,10 +6,8 @@ package frozen
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"math/rand/v2"
-	"slices"
 
 	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/comm"
@@ -27,12 +25,6 @@ const (
 // atOnce is how many elements are widened to 64 bits at a time.
 const atOnce = 1 << 21
 
-// Digests is a part of a checkpoint whose load only compares.
-type Digests struct {
-	names  []string // in the model's order
-	byName map[string]string
-}
-
 // Digest must be called by every rank of the group, with the same names.
 func Digest(ctx context.Context, group *dist.Group, tensors []torch.NamedTensor) (*Digests, error) {
 	sums := make([]float64, len(tensors))
@@ -49,10 +41,10 @@ func Digest(ctx context.Context, group *dist.Group, tensors []torch.NamedTensor)
 	if err := group.AllReduceFloats(ctx, sums, dist.Sum); err != nil {
 		return nil, err
 	}
-	d := &Digests{byName: map[string]string{}}
+	d := &Digests{ByName: map[string]string{}}
 	for i, t := range tensors {
 		d.names = append(d.names, t.Name)
-		d.byName[t.Name] = fmt.Sprintf("%v %08x", placement.ShareOf(t.Tensor).Whole, int64(sums[i])%modulus)
+		d.ByName[t.Name] = fmt.Sprintf("%v %08x", placement.ShareOf(t.Tensor).Whole, int64(sums[i])%modulus)
 	}
 	return d, nil
 }
@@ -118,44 +110,4 @@ func weightedSum(x *torch.Tensor, weights []*torch.Tensor) *torch.Tensor {
 		small = false
 	}
 	return x
-}
-
-// Changed reports whether an earlier call gave a tensor another digest.
-func (d *Digests) Changed(name string, earlier *Digests) bool {
-	old, known := earlier.byName[name]
-	return known && old != d.byName[name]
-}
-
-// Drop leaves a tensor out.
-func (d *Digests) Drop(name string) {
-	d.names = slices.DeleteFunc(d.names, func(other string) bool { return other == name })
-	delete(d.byName, name)
-}
-
-// State implements checkpoint.Stateful.
-func (d *Digests) State() (torch.State, error) {
-	values, err := json.Marshal(d.byName)
-	return torch.State{Values: values}, err
-}
-
-// LoadState fails unless the frozen weights are the saved run's.
-func (d *Digests) LoadState(state torch.State) error {
-	const advice = "load the same base model before resuming, or start a new run in another folder"
-	var saved map[string]string
-	if err := json.Unmarshal(state.Values, &saved); err != nil {
-		return err
-	}
-	var differing []string
-	for _, name := range d.names {
-		if saved[name] != d.byName[name] {
-			differing = append(differing, name)
-		}
-	}
-	if len(differing) > 0 {
-		return fmt.Errorf("it was trained on a different base: %d of %d frozen parameters differ, such as %q; %s", len(differing), len(d.names), differing[0], advice)
-	}
-	if len(saved) != len(d.names) {
-		return fmt.Errorf("it was trained on a different base, which had %d frozen parameters and not %d; %s", len(saved), len(d.names), advice)
-	}
-	return nil
 }

@@ -30,6 +30,6 @@ func TestTheDigestIsAWeightedSumOfBFloat16Bits(t *testing.T) {
 		require.NoError(t, err)
 		state, err := digests.State()
 		require.NoError(t, err)
-		assert.JSONEq(t, fmt.Sprintf(`{"matrix": "[2100 1000] %08x", "count": "[] %08x", "empty": "[0 2] 00000000"}`, want, 3*weight(0, 0)), string(state.Values))
+		assert.JSONEq(t, fmt.Sprintf(`{"digests": {"matrix": "[2100 1000] %08x", "count": "[] %08x", "empty": "[0 2] 00000000"}}`, want, 3*weight(0, 0)), string(state.Values))
 	})
 }

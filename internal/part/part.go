@@ -3,6 +3,7 @@
 package part
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/gallop-ml/gallop/torch"
@@ -20,6 +21,9 @@ type Managed struct {
 	Around func(write func()) error
 	// Regrouped, if set, is called on every rank after a load has given an optimizer more groups.
 	Regrouped func() error
+	// Grow, if set, is told the keys that a checkpoint has for the part before anything is loaded. If it returns true,
+	// the part has more tensors from now on, and the load ends with [ErrGrown].
+	Grow func(keys []string) bool
 
 	// Stage means that each rank has a different piece of the whole, so that it is saved for each
 	// rank, and fits no other number of them.
@@ -27,6 +31,9 @@ type Managed struct {
 	// MayBeShared lets a stage load what rank 0 saved for all.
 	MayBeShared bool
 }
+
+// ErrGrown asks for a load to be made again, with the parts as they are now.
+var ErrGrown = errors.New("a part has more tensors than it had")
 
 // State calls Save.
 func (m *Managed) State() (torch.State, error) { return m.Save() }

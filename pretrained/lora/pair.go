@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 
+	"github.com/gallop-ml/gallop/internal/frozen"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 )
@@ -40,6 +41,7 @@ func newPair(s *site, config Config) *pair {
 	nn.InitConstant(p.Up.Weight, 0)
 	nn.To(p, weight.DType())
 	nn.To(p, weight.Device(), dtype)
+	frozen.Note(p.Up.Weight, fmt.Sprintf("a LoRA scale of %v", p.scale))
 	return p
 }
 
