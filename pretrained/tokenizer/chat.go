@@ -4,7 +4,9 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"log/slog"
 	"maps"
+	"slices"
 	"sort"
 	"strings"
 	"unicode/utf8"
@@ -51,6 +53,9 @@ func (t *Tokenizer) EncodeChat(messages []Message, config ChatConfig) ([]int, er
 // counts. If the template hides where the turns are, it returns an error.
 func (t *Tokenizer) MarkChat(messages []Message, config ChatConfig) (ids []int, assistant []bool, err error) {
 	tokens, turns, err := t.chatTokens(messages, config, true)
+	if err == nil {
+		turns, err = weighted(turns, messages)
+	}
 	if err != nil {
 		return nil, nil, chatError(err)
 	}
@@ -79,6 +84,9 @@ func (t *Tokenizer) prepareChat(messages []Message, config ChatConfig) (*chat.Te
 			return nil, input, fmt.Errorf("message %d: %w", i, err)
 		}
 		input.Messages = append(input.Messages, encoded)
+	}
+	if !slices.ContainsFunc(messages, func(m Message) bool { return !m.isEmpty() }) {
+		return nil, input, errors.New(`no message has any content: the key of a message's text must be "content"`)
 	}
 	for role, token := range t.config.named {
 		if token != nil {
@@ -109,6 +117,11 @@ func (t *Tokenizer) render(messages []Message, config ChatConfig, mark bool) (r 
 		r.text, r.literal, err = template.RenderProtected(input, t.special)
 	default:
 		r.text, err = template.Render(input)
+	}
+	if err == nil && quotesArguments(r.text, messages) {
+		t.warnedOfArguments.Do(func() {
+			slog.Warn("a tool call's arguments are a string, which this chat template writes in quotes, as it does in transformers: store them as an object")
+		})
 	}
 	return r, err
 }

@@ -1,7 +1,11 @@
 package tokenizer_test
 
 import (
+	"bytes"
 	"encoding/json"
+	"log/slog"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -9,6 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gallop-ml/gallop/data/table"
 	"github.com/gallop-ml/gallop/internal/testing/oracle"
 	"github.com/gallop-ml/gallop/pretrained/tokenizer"
 )
@@ -281,4 +286,29 @@ func TestABrokenTemplateStopsOnlyChats(t *testing.T) {
 	assert.Equal(t, []int{2}, encode(t, tok, "ab"))
 	_, err := tok.RenderChat(conversation, tokenizer.ChatConfig{})
 	assert.ErrorContains(t, err, "template")
+}
+
+func TestARowInOpenAIsLayout(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "rows.jsonl")
+	require.NoError(t, os.WriteFile(path, []byte(`{"messages": [{"role": "user", "content": "A"}, {"role": "assistant", "content": "Bad", "weight": 0},`+
+		`{"role": "user", "content": "B"}, {"role": "assistant", "content": "Good", "weight": 1}]}
+		{"messages": [{"role": "user", "content": "A"}, {"role": "assistant", "content": null, "tool_calls": [{"function": {"name": "f", "arguments": "{\"x\": 1}"}}]}]}
+		{"messages": [{"role": "user", "text": "A"}, {"role": "assistant", "text": "B"}]}`), 0o644))
+	rows, err := table.ReadAll[struct {
+		Messages []tokenizer.Message `json:"messages"`
+	}](t.Context(), path)
+	require.NoError(t, err)
+	tok := load(t, download(t, smolLM2))
+	assert.Equal(t, []string{"Good<|im_end|>"}, turns(t, tok, rows[0].Messages, tokenizer.ChatConfig{}))
+	_, _, err = tok.MarkChat(rows[2].Messages, tokenizer.ChatConfig{})
+	assert.ErrorContains(t, err, `the key of a message's text must be "content"`)
+
+	var logged bytes.Buffer
+	defer slog.SetDefault(slog.Default())
+	slog.SetDefault(slog.New(slog.NewTextHandler(&logged, nil)))
+	const arguments = "messages[1].content }}{{ messages[1].tool_calls[0].function.arguments"
+	assert.Equal(t, `{"x": 1}`, render(t, tok, rows[1].Messages, tokenizer.ChatConfig{Template: "{{ " + arguments + " }}"}))
+	assert.Empty(t, logged.String())
+	render(t, tok, rows[1].Messages, tokenizer.ChatConfig{Template: "{{ " + arguments + " | tojson }}"})
+	assert.Contains(t, logged.String(), "store them as an object")
 }

@@ -3,6 +3,7 @@ package tokenizer
 import (
 	"fmt"
 	"slices"
+	"sync"
 	"unicode/utf8"
 
 	"github.com/gallop-ml/gallop/pretrained/tokenizer/internal/pipeline"
@@ -19,6 +20,8 @@ type Tokenizer struct {
 	special   []string // the special tokens' texts
 	cleanUp   bool     // decoding removes spaces before punctuation
 	templates *templates
+
+	warnedOfArguments sync.Once
 }
 
 // An EncodeOption is an optional argument of [Tokenizer.Encode].
