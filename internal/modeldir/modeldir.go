@@ -4,9 +4,12 @@ package modeldir
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
+	"strings"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -32,32 +35,71 @@ func ReadSettings(ctx context.Context, location, name string) (text []byte, path
 	return text, storage.Redact(folder.Location(name)), err
 }
 
+// The files that make a folder a model's or an adapter's.
+const (
+	ModelSettings   = "config.json"
+	AdapterSettings = "adapter_config.json"
+)
+
 // Save writes a model's weights under one name, and then each of the settings as JSON. With an Accelerator every
 // rank must call it. Without one, this process must have the whole model.
 func Save(ctx context.Context, acc *gallop.Accelerator, location, name string, model any, settings map[string]any) error {
-	path := storage.Join(location, name)
-	if acc == nil {
-		if err := weights.SaveModel(ctx, path, model); err != nil {
+	onMain := func(f func(storage.Folder) error) (err error) {
+		if acc == nil || acc.IsMain() {
+			var folder storage.Folder
+			if folder, err = storage.Open(ctx, location); err == nil {
+				defer folder.Close()
+				err = f(folder)
+			}
+		}
+		if acc == nil {
 			return err
 		}
-		return writeSettings(ctx, location, settings)
+		return (*comm.Group)(acc.Group()).For("saving a model's folder").Agree(ctx, nil, err)
 	}
-	err := acc.SaveModel(ctx, path, model)
-	if err != nil {
+	if err := onMain(func(folder storage.Folder) error { return checkKind(ctx, folder, settings) }); err != nil {
 		return err
 	}
-	if acc.IsMain() {
-		err = writeSettings(ctx, location, settings)
+	saveWeights := weights.SaveModel
+	if acc != nil {
+		saveWeights = acc.SaveModel
 	}
-	return (*comm.Group)(acc.Group()).For("saving a model's settings").Agree(ctx, nil, err)
+	if err := saveWeights(ctx, storage.Join(location, name), model); err != nil {
+		return err
+	}
+	return onMain(func(folder storage.Folder) error {
+		if err := writeSettings(ctx, folder, settings); err != nil {
+			return err
+		}
+		return removeShards(ctx, folder, name)
+	})
 }
 
-func writeSettings(ctx context.Context, location string, settings map[string]any) error {
-	folder, err := storage.Open(ctx, location)
-	if err != nil {
-		return err
+// checkKind keeps a model and an adapter apart, since transformers would put the one on the other without a word.
+func checkKind(ctx context.Context, folder storage.Folder, settings map[string]any) error {
+	entries, err := folder.List(ctx, "")
+	for _, entry := range entries {
+		if (entry.Name == ModelSettings || entry.Name == AdapterSettings) && settings[entry.Name] == nil {
+			return fmt.Errorf("%s is there already, and a model and an adapter cannot share a folder: choose another", storage.Redact(folder.Location(entry.Name)))
+		}
 	}
-	defer folder.Close()
+	return err
+}
+
+// removeShards removes the weights that the file of this name has replaced, if those were in shards.
+func removeShards(ctx context.Context, folder storage.Folder, name string) error {
+	stem := regexp.QuoteMeta(strings.TrimSuffix(name, ".safetensors"))
+	stale := regexp.MustCompile(`^` + stem + `(\.safetensors\.index\.json|-\d+-of-\d+\.safetensors)$`)
+	entries, err := folder.List(ctx, "")
+	for _, entry := range entries {
+		if stale.MatchString(entry.Name) {
+			err = errors.Join(err, folder.Remove(ctx, entry.Name))
+		}
+	}
+	return err
+}
+
+func writeSettings(ctx context.Context, folder storage.Folder, settings map[string]any) error {
 	for _, name := range slices.Sorted(maps.Keys(settings)) {
 		text, err := json.MarshalIndent(settings[name], "", "  ")
 		if err != nil {

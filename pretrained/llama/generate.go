@@ -95,7 +95,7 @@ func (c GenerateConfig) check() error {
 	case c.MaxTokens < 0 || c.TopK < 0:
 		return errors.New("MaxTokens and TopK cannot be negative")
 	case !(c.Temperature >= 0 && c.RepetitionPenalty >= 0) || math.IsInf(c.Temperature+c.RepetitionPenalty, 0):
-		return errors.New("Temperature and RepetitionPenalty must be finite, and cannot be negative")
+		return errors.New("the Temperature and the RepetitionPenalty must be finite, and cannot be negative")
 	case !(c.TopP >= 0 && c.TopP <= 1):
 		return fmt.Errorf("TopP is %v, and must be from 0 to 1", c.TopP)
 	case c.Temperature == 0 && (c.TopK > 0 || c.TopP > 0):

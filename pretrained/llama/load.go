@@ -23,7 +23,7 @@ import (
 
 // The files of a model's folder.
 const (
-	configFile     = "config.json"
+	configFile     = modeldir.ModelSettings
 	generationFile = "generation_config.json"
 	weightsFile    = "model.safetensors"
 )

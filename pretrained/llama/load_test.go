@@ -120,3 +120,37 @@ func TestAModelWithAnAdapterIsNotSavedAsIfItHadNone(t *testing.T) {
 	require.NoError(t, adapter.Merge())
 	assert.NoError(t, model.Save(t.Context(), nil, t.TempDir()))
 }
+
+func TestOnlyWhatConfigJSONDescribesIsSaved(t *testing.T) {
+	model, dir := random(t, ""), t.TempDir()
+	grow := func(weight **torch.Tensor) {
+		*weight = nn.NewParameter(torch.Cat([]*torch.Tensor{*weight, torch.Randn([]int{2, 48})}, 0))
+	}
+	grow(&model.Decoder.EmbedTokens.Weight)
+	assert.ErrorContains(t, model.Save(t.Context(), nil, dir), `"lm_head.weight" has shape [50 48], where config.json and the embedding imply [52 48]`)
+	grow(&model.LMHead.Weight)
+	require.NoError(t, model.Save(t.Context(), nil, dir))
+	prompts, config := [][]int{{51, 3}}, llama.GenerateConfig{MaxTokens: 5}
+	assert.Equal(t, generate(t, model, prompts, config), generate(t, load(t, dir), prompts, config))
+
+	model.Decoder.Layers = model.Decoder.Layers[:1]
+	assert.ErrorContains(t, model.Save(t.Context(), nil, dir), `has lost "model.layers.1.`)
+}
+
+func TestSavingIntoAFolderThatIsInUse(t *testing.T) {
+	model, modelDir, adapterDir := random(t, ""), t.TempDir(), t.TempDir()
+	older := random(t, `"initializer_range": 1`)
+	require.NoError(t, weights.SaveModel(t.Context(), filepath.Join(modelDir, "model.safetensors.index.json"), older, weights.ShardSize(30_000)))
+	require.NoError(t, model.Save(t.Context(), nil, modelDir))
+	oracle.EqualDicts(t, nn.StateDict(model), nn.StateDict(load(t, modelDir)))
+	entries, err := os.ReadDir(modelDir)
+	require.NoError(t, err)
+	assert.Len(t, entries, 2, "the older shards are gone")
+
+	adapter, err := lora.Add(model, lora.Config{})
+	require.NoError(t, err)
+	require.NoError(t, adapter.Save(t.Context(), nil, adapterDir))
+	assert.ErrorContains(t, adapter.Save(t.Context(), nil, modelDir), "cannot share a folder")
+	require.NoError(t, adapter.Merge())
+	assert.ErrorContains(t, model.Save(t.Context(), nil, adapterDir), "cannot share a folder")
+}

@@ -2,7 +2,6 @@ package llama
 
 import (
 	"encoding/json"
-	"maps"
 	"slices"
 
 	"github.com/gallop-ml/gallop/data"
@@ -21,7 +20,6 @@ type Model struct {
 	config *config
 	// settings are the folder's JSON files by name, with all that they hold, for Save.
 	settings   map[string]map[string]json.RawMessage
-	keys       []string // that transformers expects
 	stopTokens []int
 }
 
@@ -52,12 +50,11 @@ func build(c *config, dtype torch.DType) *Model {
 	} else {
 		m.LMHead = b.linear(c.Width, c.Vocabulary, false)
 	}
-	m.keys = slices.Sorted(maps.Keys(nn.StateDict(m)))
 	return m
 }
 
 // VocabularySize returns the number of logits for each position, which may exceed the tokenizer's size.
-func (m *Model) VocabularySize() int { return m.config.Vocabulary }
+func (m *Model) VocabularySize() int { return m.Decoder.EmbedTokens.Weight.Size(0) }
 
 // Context returns the length of the longest sequence that the model was made for.
 func (m *Model) Context() int { return m.config.context() }

@@ -277,3 +277,28 @@ func TestSimulatedAStepMakesNoHostWait(t *testing.T) {
 		})
 	})
 }
+
+func TestAPartOfTheBaseThatHasChangedIsResumedOnEveryMesh(t *testing.T) {
+	dir := ranks.Dir(t)
+	saveRandom(t, dir)
+	ranks.Run(t, 2, func(t *testing.T) {
+		for i, s := range setups[2] {
+			s.adapted = true
+			run, want := filepath.Join(dir, fmt.Sprint("run", i)), []float64{}
+			s.run(t, dir, func(r *rank) {
+				ckpt := r.checkpoints(run)
+				_, err := ckpt.Resume(t.Context())
+				require.NoError(t, err)
+				r.trainTo(2)
+				other := map[string]*torch.Tensor{"model.layers.0.mlp.up_proj.weight": torch.Eye(48).Narrow(0, 0, 40)}
+				require.NoError(t, nn.LoadStateDict(r.model, other, nn.WithLenient(&nn.Skipped{})))
+				require.NoError(t, ckpt.Save(t.Context()))
+				want = r.trainTo(4)
+			})
+			s.run(t, dir, func(r *rank) {
+				r.resume(run)
+				assert.Equal(t, want, r.trainTo(4), "%+v", s)
+			})
+		}
+	})
+}

@@ -29,7 +29,7 @@ func Load(ctx context.Context, location string, model any) (*Adapter, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
-	a := &Adapter{model: model, config: settings.Config, replaced: map[*torch.Tensor]bool{}}
+	a := &Adapter{model: model, config: settings.Config, trained: map[*torch.Tensor]bool{}}
 	err = attempt.InScope(func() error {
 		stored, err := readTensors(ctx, location)
 		if err != nil {
@@ -146,7 +146,7 @@ func (a *Adapter) fill(stored, others map[string]*torch.Tensor, settings peftSet
 	}
 	for _, p := range nn.Parameters(a.model) {
 		if others[p.Name] != nil && settings.trainsWhole(p.Name) {
-			a.replaced[p.Tensor] = true
+			a.trained[p.Tensor] = true
 			p.Tensor.SetRequiresGrad(true)
 		}
 	}

@@ -51,8 +51,8 @@ type Adapter struct {
 	config Config
 	sites  []*site
 	merged bool
-	// replaced has the parameters of the model that a loaded adapter brought new values for.
-	replaced map[*torch.Tensor]bool
+	// trained has the parameters that have been loaded or handed out for training, whether or not they are frozen now.
+	trained map[*torch.Tensor]bool
 }
 
 // site is one adapted layer.
@@ -72,7 +72,7 @@ type site struct {
 func Add(model any, config Config) (*Adapter, error) {
 	config.Rank = cmp.Or(config.Rank, 8)
 	config.Alpha = cmp.Or(config.Alpha, 8)
-	a := &Adapter{model: model, config: config}
+	a := &Adapter{model: model, config: config, trained: map[*torch.Tensor]bool{}}
 	err := attempt.InScope(func() (err error) {
 		if a.sites, err = findTargets(model, config); err != nil {
 			return err
@@ -188,6 +188,11 @@ func detach(sites []*site) {
 }
 
 // Parameters returns those of the model that train, for an optimizer: the adapter's, and any that have been unfrozen.
+// [Adapter.Save] keeps them all, even those that are frozen again by then.
 func (a *Adapter) Parameters() []torch.NamedTensor {
-	return slices.DeleteFunc(nn.Parameters(a.model), func(p torch.NamedTensor) bool { return !p.Tensor.RequiresGrad() })
+	params := slices.DeleteFunc(nn.Parameters(a.model), func(p torch.NamedTensor) bool { return !p.Tensor.RequiresGrad() })
+	for _, p := range params {
+		a.trained[p.Tensor] = true
+	}
+	return params
 }

@@ -142,6 +142,7 @@ y, count = model(x), model.get_nb_trainable_parameters()[0]`)
 			assert.EqualValues(t, py.Tensor("torch.tensor(count)").Item(), nn.CountParameters(model).Trainable, settings)
 
 			disturb(adapter)
+			nn.Freeze(model) // which must not hide that the head has trained
 			again := t.TempDir()
 			require.NoError(t, adapter.Save(t.Context(), nil, again))
 			py.Run(`

@@ -19,7 +19,7 @@ import (
 
 // peft's format.
 const (
-	configFile  = "adapter_config.json"
+	configFile  = modeldir.AdapterSettings
 	weightsFile = "adapter_model.safetensors"
 	keyPrefix   = "base_model.model."
 )
@@ -67,7 +67,7 @@ func (a *Adapter) addWholeModules(saved map[string]*torch.Tensor) (paths []strin
 	tied, dict := tiedWeights(a.model), nn.StateDict(a.model)
 	for _, p := range nn.Parameters(a.model) {
 		path := parentOf(p.Name)
-		if !p.Tensor.RequiresGrad() && !a.replaced[p.Tensor] || saved[keyPrefix+p.Name] != nil {
+		if !p.Tensor.RequiresGrad() && !a.trained[p.Tensor] || saved[keyPrefix+p.Name] != nil {
 			continue
 		}
 		holdsAdapter := slices.ContainsFunc(a.sites, func(s *site) bool { return strings.HasPrefix(s.path+".", path+".") })
