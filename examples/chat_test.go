@@ -180,18 +180,21 @@ func TestChatCountsWhatItCutsAndSkipsAndHoldsOut(t *testing.T) {
 		return fmt.Sprintf(`{"messages": [{"role": "user", "content": %q}, {"role": "assistant", "content": %q}]}`, question, answer)
 	}
 	long := strings.Repeat("ab ", 30)
-	write(row("a", long), row(long, "b"), `{"messages": [{"role": "user", "content": "a"}]}`, row("a", "b"), row("b", "a"), row("aa", "b"), row("bb", "a"))
+	write(row("a", long), row(long, "b"), `{"messages": [{"role": "user", "content": "a"}]}`, `{"messages": []}`, row("a", "b"), row("b", "a"), row("aa", "b"), row("bb", "a"))
 	args := []string{"--model", model, "--data", path, "--context", "40", "--hold-out", "0.2", "--batch-size", "1", "--max-tokens", "3", "--strategy", "fsdp", "--epochs", "3", "--lr", "1e-2"}
 	j := launch(t, 2, "chat", args...)
 	s := j.finish(t)
-	assert.Contains(t, j.stderr.String(), "training=4 held_out=1 cut_to_context=2 skipped_with_no_assistant_token=2")
+	assert.Contains(t, j.stderr.String(), "training=4 held_out=1 cut_to_context=2 skipped_with_no_assistant_token=3")
 	assert.Contains(t, j.stderr.String(), "tokens_per_second")
 	assert.Regexp(t, "(?s)^Question: bb\nBefore: .*\nAfter: ", j.stdout.String())
 	assert.Equal(t, 6, s.Steps)
 	assert.Less(t, s.EvalLoss, s.EvalLossBefore)
 
-	assert.Contains(t, launch(t, 0, "chat", append(args, "--context", "3")...).fails(t), "none of the 7 conversations has an assistant's token")
+	assert.Contains(t, launch(t, 0, "chat", append(args, "--context", "3")...).fails(t), "none of the 8 conversations has an assistant's token")
 	assert.Contains(t, launch(t, 0, "chat", append(args, "--export", model)...).fails(t), "choose another folder")
+	assert.Contains(t, launch(t, 0, "chat", append(args, "--export", tinyChatModel(t))...).fails(t), "choose another folder")
+	assert.NotContains(t, launch(t, 0, "chat", append(args, "--export", path)...).fails(t), "step 1")
+	assert.Contains(t, launch(t, 0, "chat", "--model", model, "--ask", "a", "--checkpoint", dir).fails(t), "export the run first")
 	write(row("a", "b"), `{"conversations": []}`)
 	assert.Regexp(t, `chats.jsonl.*line 2.*messages`, launch(t, 0, "chat", args...).fails(t))
 }

@@ -17,6 +17,7 @@ import (
 type conversation struct {
 	Messages []tokenizer.Message `json:"messages"`
 	Tools    []json.RawMessage   `json:"tools,omitempty"`
+	Vars     map[string]any      `json:"chat_template_kwargs,omitempty"`
 }
 
 // answers holds pairs of a question and its answer, which a language model wrote.
@@ -51,8 +52,11 @@ func (a *assistant) encodeAll(ctx context.Context, use func(c conversation, s da
 			return err
 		}
 		number++
-		tokens, own, err := a.tokenizer.MarkChat(c.Messages, tokenizer.ChatConfig{Tools: c.Tools})
-		if err != nil {
+		if number%100_000 == 0 && a.acc.IsMain() {
+			a.acc.Logger().Info("reading", "conversations", number)
+		}
+		tokens, own, err := a.tokenizer.MarkChat(c.Messages, tokenizer.ChatConfig{Tools: c.Tools, Vars: c.Vars, SpecialTokensAsText: *asText})
+		if err != nil && len(c.Messages) > 0 { // an empty one is counted with those that have no answer
 			return fmt.Errorf("conversation %d of %s: %w", number, flags.Data, err)
 		}
 		s := data.Sequence{Tokens: slices.Clone(tokens[:min(len(tokens), *contextSize)])}

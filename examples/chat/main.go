@@ -13,6 +13,7 @@ import (
 	"flag"
 	"fmt"
 	"os"
+	"path/filepath"
 
 	"github.com/gallop-ml/gallop"
 	"github.com/gallop-ml/gallop/amp"
@@ -35,6 +36,7 @@ var (
 	contextSize = flag.Int("context", 1024, "tokens of each conversation to train on")
 	holdOut     = flag.Float64("hold-out", 0.05, "share of the conversations to evaluate on and not train on: the last, and at most 500")
 	recompute   = flag.Bool("recompute", false, "keep less for the backward pass, and compute each block twice")
+	asText      = flag.Bool("special-tokens-as-text", false, "keep a special token's text in a message as text")
 	showTokens  = flag.Bool("show-tokens", false, "print each conversation's tokens and labels, and train nothing")
 	question    = flag.String("ask", "", "print the answer to this, and train nothing")
 	maxTokens   = flag.Int("max-tokens", 128, "the longest answer")
@@ -54,8 +56,11 @@ type assistant struct {
 }
 
 func run(ctx context.Context, acc *gallop.Accelerator) (err error) {
-	if *rank < 0 || *contextSize < 2 || *maxTokens < 1 || !(*holdOut >= 0 && *holdOut < 1) {
+	switch {
+	case *rank < 0 || *contextSize < 2 || *maxTokens < 1 || !(*holdOut >= 0 && *holdOut < 1):
 		return errors.New("--lora must be at least 0, --context at least 2, --max-tokens at least 1, and --hold-out at least 0 and below 1")
+	case *question != "" && flags.Checkpoint+flags.Export != "":
+		return errors.New("--ask reads no --checkpoint and writes no --export: export the run first, and name that with --adapter or --model")
 	}
 	fetch := hub.Model
 	if *showTokens {
@@ -65,8 +70,8 @@ func run(ctx context.Context, acc *gallop.Accelerator) (err error) {
 	if err != nil {
 		return err
 	}
-	if sameFolder(dir, flags.Export) {
-		return errors.New("--export would write into the model that training starts from: choose another folder")
+	if err := checkExport(dir); err != nil {
+		return err
 	}
 	a := &assistant{acc: acc}
 	if a.tokenizer, err = tokenizer.Load(dir); err != nil {
@@ -87,10 +92,18 @@ func run(ctx context.Context, acc *gallop.Accelerator) (err error) {
 	return a.answer(ctx, "", []tokenizer.Message{{Role: "user", Content: *question}})
 }
 
-func sameFolder(a, b string) bool {
-	first, _ := os.Stat(a)
-	second, _ := os.Stat(b)
-	return os.SameFile(first, second)
+// checkExport finds a folder that will not do before the training, and not after it.
+func checkExport(base string) error {
+	other := "adapter_config.json"
+	if *rank > 0 && !*merge {
+		other = "config.json"
+	}
+	from, _ := os.Stat(base)
+	to, _ := os.Stat(flags.Export)
+	if _, err := os.Stat(filepath.Join(flags.Export, other)); to != nil && (err == nil || os.SameFile(from, to)) {
+		return fmt.Errorf("%s has the model that training starts from, or a model and an adapter would share it: choose another folder", flags.Export)
+	}
+	return nil
 }
 
 func (a *assistant) load(ctx context.Context, dir string) (err error) {
@@ -119,7 +132,7 @@ func (a *assistant) load(ctx context.Context, dir string) (err error) {
 
 // answer prints the greedy answer as it comes. All ranks compute it, since each may have only a part of the model.
 func (a *assistant) answer(ctx context.Context, label string, messages []tokenizer.Message) error {
-	prompt, err := a.tokenizer.EncodeChat(messages, tokenizer.ChatConfig{GenerationPrompt: true})
+	prompt, err := a.tokenizer.EncodeChat(messages, tokenizer.ChatConfig{GenerationPrompt: true, SpecialTokensAsText: *asText})
 	if err != nil {
 		return err
 	}
