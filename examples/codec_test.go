@@ -133,6 +133,7 @@ func TestCodecRefusesBadFlags(t *testing.T) {
 		"no .wav or .flac file": {"--data", t.TempDir()},
 		"--seconds is 0.01":     {"--data", t.TempDir(), "--seconds", "0.01"},
 		"--width must be":       {"--data", t.TempDir(), "--width", "1"},
+		"not a directory":       {"--data", tones(t), "--steps", "1000000", "--reconstructions", filepath.Join(bin, "codec", "out")},
 	} {
 		require.Contains(t, launch(t, 0, "codec", args...).fails(t), message)
 	}

@@ -56,7 +56,8 @@ func train(ctx context.Context, acc *gallop.Accelerator) error {
 	if err != nil {
 		return err
 	}
-	before, err := t.evaluate(ctx, evalClips, "")
+	// Writing the reconstructions now too finds a folder that will not do before the training, and not after it.
+	before, err := t.evaluate(ctx, evalClips, *reconstructions)
 	if err != nil {
 		return err
 	}
