@@ -26,7 +26,7 @@ func TestMain(m *testing.M) {
 	if bin, err = os.MkdirTemp("", "gallop-examples"); err != nil {
 		log.Fatal(err)
 	}
-	output, err := exec.Command("go", "build", "-o", bin, "../cmd/gallop", "./mnist", "./gpt", "./dcgan", "./classify", "./exported", "./chat").CombinedOutput()
+	output, err := exec.Command("go", "build", "-o", bin, "../cmd/gallop", "./mnist", "./gpt", "./dcgan", "./classify", "./exported", "./chat", "./images", "./codec").CombinedOutput()
 	status := 1
 	if err != nil {
 		log.Printf("%v\n%s", err, output)

@@ -28,7 +28,7 @@ import (
 )
 
 var (
-	flags       = recipe.Flags{BatchSize: 4, LR: 2e-4}
+	flags       = recipe.Flags{BatchSize: 4, LR: 2e-4, ExportsFolder: true}
 	modelName   = flag.String("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "the model's folder, or its name on the Hugging Face hub")
 	adapterName = flag.String("adapter", "", "a peft adapter's folder or name, to ask or to train further")
 	rank        = flag.Int("lora", 16, "the rank of a new adapter, or 0 to train all weights")

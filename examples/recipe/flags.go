@@ -7,6 +7,9 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
 
 	"github.com/gallop-ml/gallop"
 	"github.com/gallop-ml/gallop/amp"
@@ -31,6 +34,7 @@ type Flags struct {
 	Checkpoint                           string
 	SaveEvery, Keep                      int
 	LogDir, Export                       string
+	ExportsFolder                        bool // set by the program: Export names a folder, and not a file
 }
 
 // Main parses the command line into f, whose BatchSize, LR and Steps are the defaults, and runs train
@@ -66,9 +70,33 @@ func (f *Flags) Main(dataHelp string, train func(context.Context, *gallop.Accele
 
 	config, err := f.config()
 	if err == nil {
-		err = gallop.Run(context.Background(), config, train)
+		err = gallop.Run(context.Background(), config, func(ctx context.Context, acc *gallop.Accelerator) error {
+			if _, err := gallop.OnMain(acc, func() (any, error) { return nil, f.probeExport() }); err != nil {
+				return fmt.Errorf("--export cannot be written: %w", err)
+			}
+			return train(ctx, acc)
+		})
 	}
 	gallop.Exit(err)
+}
+
+// probeExport finds a path that will not do before the training, and not after it.
+func (f *Flags) probeExport() error {
+	if f.Export == "" || strings.Contains(f.Export, "://") {
+		return nil
+	}
+	dir := f.Export
+	if !f.ExportsFolder {
+		dir = filepath.Dir(dir)
+	}
+	if err := os.MkdirAll(dir, 0o777); err != nil {
+		return err
+	}
+	probe, err := os.CreateTemp(dir, "probe")
+	if err != nil {
+		return err
+	}
+	return errors.Join(probe.Close(), os.Remove(probe.Name()))
 }
 
 func (f *Flags) config() (gallop.Config, error) {

@@ -5,11 +5,8 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"math"
 	"os"
-	"path/filepath"
-	"strings"
 	"time"
 
 	"github.com/gallop-ml/gallop"
@@ -44,9 +41,6 @@ type Job[B any] struct {
 
 // Train resumes the job if it has a checkpoint, trains it, exports it, and prints a summary as JSON.
 func Train[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Job[B]) error {
-	if err := f.probeExport(acc, job.Export != nil); err != nil {
-		return fmt.Errorf("--export cannot be written: %w", err)
-	}
 	scheduler := optim.NewScheduler(job.Optimizer, job.Schedule)
 	if err := acc.Prepare(ctx, job.Model, job.Optimizer, scheduler); err != nil {
 		return err
@@ -126,25 +120,6 @@ func Train[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Jo
 		summary["loss"] = loss
 	}
 	return cmp.Or(json.NewEncoder(os.Stdout).Encode(summary), stopped)
-}
-
-// probeExport finds a path that will not do before the training, and not after it.
-func (f *Flags) probeExport(acc *gallop.Accelerator, isFolder bool) error {
-	if f.Export == "" || strings.Contains(f.Export, "://") || !acc.IsMain() {
-		return nil
-	}
-	dir := f.Export
-	if !isFolder {
-		dir = filepath.Dir(dir)
-	}
-	if err := os.MkdirAll(dir, 0o777); err != nil {
-		return err
-	}
-	probe, err := os.CreateTemp(dir, "probe")
-	if err != nil {
-		return err
-	}
-	return errors.Join(probe.Close(), os.Remove(probe.Name()))
 }
 
 func loop[B any](ctx context.Context, acc *gallop.Accelerator, f *Flags, job Job[B], after func(gallop.StepResult, []B) error) error {
