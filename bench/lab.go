@@ -32,9 +32,10 @@ type machine struct {
 // lab holds the programs and data that the measurements share.
 type lab struct {
 	options
-	machine  machine
-	dir      string
-	progress io.Writer
+	machine   machine
+	dir       string
+	progress  io.Writer
+	hasImages bool
 }
 
 func newLab(ctx context.Context, o options, progress io.Writer) (*lab, error) {

@@ -23,6 +23,8 @@ import (
 type options struct {
 	root, python, data string
 	programs           string
+	visionPython       string
+	imageLibraries     string
 	only, plot         string
 	rounds             int
 	quick, json        bool
@@ -34,6 +36,8 @@ func main() {
 	flag.StringVar(&o.root, "root", ".", "the repository")
 	flag.StringVar(&o.programs, "programs", "", "a folder that has worker, gpt, mnist and the GPT's text already, for a host without Go")
 	flag.StringVar(&o.python, "python", "python3", "a Python that has torch and accelerate")
+	flag.StringVar(&o.visionPython, "vision-python", "python3", "a Python that has torchvision")
+	flag.StringVar(&o.imageLibraries, "image-libraries", "", "the prefix of libjpeg-turbo and libdeflate, if the system lacks them")
 	flag.StringVar(&o.data, "data", "/usr/share/datasets/fashion-mnist", "folder of Fashion-MNIST's gzipped IDX files")
 	flag.StringVar(&o.only, "only", "", "run only the names that start with one of these, separated by commas:\n"+strings.Join(names(), ", "))
 	flag.IntVar(&o.rounds, "rounds", 0, "timed runs of each side (default 3 to 9, by row)")

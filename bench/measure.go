@@ -24,6 +24,11 @@ func (l *lab) compare(ctx context.Context, c comparison) (rows []row, err error)
 			return nil, err
 		}
 	}
+	if c.job.Work == imagesWork {
+		if err := l.prepareImages(ctx); err != nil {
+			return nil, err
+		}
+	}
 	var runners []*runner
 	for _, c.job.Side = range l.sidesOf(c) {
 		r := &runner{lab: l, job: c.job, ranks: c.ranks, fresh: c.fresh, onCPU: c.onCPU}

@@ -24,6 +24,8 @@ type job struct {
 	Batch     int    `json:"batch"`
 	Samples   int    `json:"samples"`
 	Model     string `json:"model"`
+	Format    string `json:"format"`
+	Decoder   string `json:"decoder"`
 	Precision string `json:"precision"`
 	SyncNorm  bool   `json:"sync_norm"`
 	FSDP      bool   `json:"fsdp"`
@@ -178,6 +180,10 @@ var comparisons = []comparison{
 		name: "loader", job: job{Work: "loader", Batch: 64, Samples: 32_000}, sides: []side{tuned, pytorch}, ranks: 1, steps: 500, rounds: 5, onCPU: true,
 		figures: seconds("Loader, a batch of 64 single samples, 2 workers", "µs", map[side]float64{pytorch: 5}),
 	},
+	images("jpeg", "turbo", "JPEG, `examples/turbo`", map[side]float64{pytorch: 1}),
+	images("png", "turbo", "PNG, `examples/turbo`", map[side]float64{pytorch: 1}),
+	images("jpeg", "default", "JPEG, default decoder", nil),
+	images("png", "default", "PNG, default decoder", nil),
 	{
 		name: "start", job: job{Work: "start"}, sides: []side{tuned, accelerate, pytorch}, ranks: 1, steps: 1, rounds: 3, fresh: true,
 		figures: []figure{{key: wallKey, title: "Start to first operator", unit: "s", goals: map[side]float64{accelerate: 6}}},

@@ -90,14 +90,21 @@ func (r *runner) command(steps int) []string {
 		return append(command, "--model", j.Model, "--sync-batchnorm="+strconv.FormatBool(j.SyncNorm))
 	}
 	text, _ := json.Marshal(j) // it cannot fail
-	if j.Side == tuned || j.Side == stock {
-		return []string{filepath.Join(r.lab.programs, "worker"), string(text)}
+	worker, python := filepath.Join(r.lab.programs, "worker"), r.lab.python
+	if j.Work == imagesWork {
+		worker, python = filepath.Join(r.lab.dir, imagesWork), r.lab.visionPython
 	}
-	return []string{r.lab.python, filepath.Join(r.lab.root, "bench", "peer"), string(text)}
+	if j.Side == tuned || j.Side == stock {
+		return []string{worker, string(text)}
+	}
+	return []string{python, filepath.Join(r.lab.root, "bench", "peer"), string(text)}
 }
 
 func (r *runner) environment() []string {
 	env := append(os.Environ(), "GALLOP_KERNELS=tuned", "OMP_NUM_THREADS="+strconv.Itoa(max(1, r.lab.machine.Cores/r.ranks)))
+	if r.job.Work == imagesWork { // as in a loader's worker
+		env = append(env, "OMP_NUM_THREADS=1")
+	}
 	if r.job.Side == stock {
 		env = append(env, "GALLOP_KERNELS=pytorch")
 	}

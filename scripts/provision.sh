@@ -223,6 +223,24 @@ need_s3_server() {
   export GALLOP_TEST_WEED=$dev/seaweedfs/bin/weed
 }
 
+# need_image_libraries sets GALLOP_TEST_IMAGE_LIBRARIES to a prefix with the C libraries of examples/turbo.
+need_image_libraries() {
+  [[ -z ${GALLOP_TEST_IMAGE_LIBRARIES:-} ]] || return 0
+  provide image-libraries conda_env libjpeg-turbo libdeflate
+  export GALLOP_TEST_IMAGE_LIBRARIES=$dev/image-libraries
+}
+
+# in_module MODULE COMMAND... runs COMMAND in a module's folder. Only examples/turbo is shown its C
+# libraries, so no other can come to need them.
+in_module() (
+  cd "$root/$1" || exit
+  if [[ $1 == ./examples/turbo ]]; then
+    local prefix=$GALLOP_TEST_IMAGE_LIBRARIES
+    export CPATH=$prefix/include LIBRARY_PATH=$prefix/lib LD_RUN_PATH=$prefix/lib
+  fi
+  "${@:2}"
+)
+
 # modules prints the folder of each Go module in the repository.
 modules() {
   (cd "$root" && find . \( -name testdata -o -name '.?*' -o -path ./build \) -prune -o -name go.mod -print) |

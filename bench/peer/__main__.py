@@ -25,6 +25,10 @@ def main() -> None:
         from exported import exported
 
         WORKS["exported"] = exported
+    if job["work"] == "images":  # only another Python has torchvision
+        from images import images
+
+        WORKS["images"] = images
     side = Side(job["side"], job["precision"])
     torch.manual_seed(42)
     torch.ones(4, device=side.device).sum().item()

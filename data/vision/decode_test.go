@@ -59,7 +59,7 @@ func TestEveryFormDecodesAsInPillow(t *testing.T) {
 			case strings.HasPrefix(name, "webp"):
 				assert.LessOrEqual(t, most, 1.0)
 			default:
-				assert.LessOrEqual(t, most, 4.0)
+				assert.LessOrEqual(t, most, 3.0)
 				assert.Less(t, mean, 0.5)
 			}
 		})
