@@ -5,7 +5,7 @@ go 1.26.0
 require (
 	github.com/gallop-ml/gallop v0.0.0
 	github.com/stretchr/testify v1.12.1
-	golang.org/x/text v0.44.0
+	golang.org/x/text v0.45.0
 )
 
 require (
