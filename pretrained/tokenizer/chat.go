@@ -50,7 +50,8 @@ func (t *Tokenizer) EncodeChat(messages []Message, config ChatConfig) ([]int, er
 
 // MarkChat returns the ids of [Tokenizer.EncodeChat], and for each whether the assistant wrote it: those
 // from the first of its content through the one that ends its turn. A token that lies partly in a turn
-// counts. If the template hides where the turns are, it returns an error.
+// counts. If the template hides where the turns are, it returns an error. A conversation with no content
+// at all, as when a data set calls it something else, gets no marks and a warning.
 func (t *Tokenizer) MarkChat(messages []Message, config ChatConfig) (ids []int, assistant []bool, err error) {
 	tokens, turns, err := t.chatTokens(messages, config, true)
 	if err == nil {
@@ -58,6 +59,12 @@ func (t *Tokenizer) MarkChat(messages []Message, config ChatConfig) (ids []int, 
 	}
 	if err != nil {
 		return nil, nil, chatError(err)
+	}
+	if !slices.ContainsFunc(messages, func(m Message) bool { return !m.isEmpty() }) {
+		turns = nil
+		t.warnedOfEmptiness.Do(func() {
+			slog.Warn(`a conversation has no content at all, so none of it is marked: the key of a message's text must be "content"`)
+		})
 	}
 	assistant = make([]bool, len(tokens))
 	for i, token := range tokens {
@@ -84,9 +91,6 @@ func (t *Tokenizer) prepareChat(messages []Message, config ChatConfig) (*chat.Te
 			return nil, input, fmt.Errorf("message %d: %w", i, err)
 		}
 		input.Messages = append(input.Messages, encoded)
-	}
-	if !slices.ContainsFunc(messages, func(m Message) bool { return !m.isEmpty() }) {
-		return nil, input, errors.New(`no message has any content: the key of a message's text must be "content"`)
 	}
 	for role, token := range t.config.named {
 		if token != nil {

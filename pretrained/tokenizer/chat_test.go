@@ -300,8 +300,6 @@ func TestARowInOpenAIsLayout(t *testing.T) {
 	require.NoError(t, err)
 	tok := load(t, download(t, smolLM2))
 	assert.Equal(t, []string{"Good<|im_end|>"}, turns(t, tok, rows[0].Messages, tokenizer.ChatConfig{}))
-	_, _, err = tok.MarkChat(rows[2].Messages, tokenizer.ChatConfig{})
-	assert.ErrorContains(t, err, `the key of a message's text must be "content"`)
 
 	var logged bytes.Buffer
 	defer slog.SetDefault(slog.Default())
@@ -311,4 +309,6 @@ func TestARowInOpenAIsLayout(t *testing.T) {
 	assert.Empty(t, logged.String())
 	render(t, tok, rows[1].Messages, tokenizer.ChatConfig{Template: "{{ " + arguments + " | tojson }}"})
 	assert.Contains(t, logged.String(), "store them as an object")
+	assert.Empty(t, turns(t, tok, rows[2].Messages, tokenizer.ChatConfig{}))
+	assert.Contains(t, logged.String(), "has no content at all")
 }

@@ -21,7 +21,7 @@ type Tokenizer struct {
 	cleanUp   bool     // decoding removes spaces before punctuation
 	templates *templates
 
-	warnedOfArguments sync.Once
+	warnedOfArguments, warnedOfEmptiness sync.Once
 }
 
 // An EncodeOption is an optional argument of [Tokenizer.Encode].
