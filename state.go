@@ -104,15 +104,21 @@ func (a *Accelerator) stateOf(ctx context.Context, subject any, inShards bool) c
 		m.Save, m.Load = model.State, model.LoadState
 		m.Plain = true
 		if isModel(subject) {
-			m.Around = func(change func()) error { return a.ChangeModel(ctx, subject, change) }
-			m.Load = func(state torch.State) (err error) {
-				changeErr := a.ChangeModel(ctx, subject, func() { err = model.LoadState(state) })
-				return cmp.Or(changeErr, err)
-			}
+			a.loadAsChange(ctx, m, subject)
 		}
 	}
 	if w := a.watch(subject); w != nil {
 		m.Origin = &w.origin
 	}
 	return m
+}
+
+// loadAsChange puts each load of a part, whose tensors are a model's, inside [Accelerator.ChangeModel].
+func (a *Accelerator) loadAsChange(ctx context.Context, m *part.Managed, model any) {
+	load := m.Load
+	m.Around = func(change func()) error { return a.ChangeModel(ctx, model, change) }
+	m.Load = func(state torch.State) (err error) {
+		changeErr := m.Around(func() { err = load(state) })
+		return cmp.Or(changeErr, err)
+	}
 }

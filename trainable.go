@@ -58,13 +58,8 @@ func (t *trainable) addParts(ctx context.Context, a *Accelerator, name string, p
 	}
 	dict, whole := checkpoint.Model(saved), a.watch(t.model)
 	whole.observe()
-	m := &part.Managed{Wrapper: part.Wrapper{Subject: saved}, Save: dict.State, Plain: true, Origin: &whole.origin}
-	m.Around = func(change func()) error { return a.ChangeModel(ctx, t.model, change) }
-	m.Load = func(state torch.State) (err error) {
-		changeErr := m.Around(func() { err = dict.LoadState(state) })
-		return cmp.Or(changeErr, err)
-	}
-	m.Grow = t.adopt
+	m := &part.Managed{Wrapper: part.Wrapper{Subject: saved}, Save: dict.State, Load: dict.LoadState, Plain: true, Origin: &whole.origin, Grow: t.adopt}
+	a.loadAsChange(ctx, m, t.model)
 	parts[name] = m
 	parts[name+frozenSuffix] = digests
 	return nil
