@@ -17,11 +17,16 @@ func (a *assistant) train(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	params, saved := nn.Parameters(a.model), any(a.model)
+	if a.adapter != nil {
+		params, saved = a.adapter.Parameters(), gallop.Trainable(a.model)
+	}
 	var before float64
 	job := recipe.Job[data.Packed]{
 		Model:     a.model,
-		Optimizer: optim.NewAdamW(nn.Parameters(a.model), flags.LR),
-		Schedule:  optim.Func(func(int) float64 { return 1 }),
+		Saved:     saved,
+		Optimizer: optim.NewAdamW(params, flags.LR),
+		Schedule:  optim.Constant{},
 		Loader:    gallop.PrepareLoader(a.acc, data.FromDataset(set.training, data.PackSequences), flags.Loader()),
 		Loss:      a.model.Loss,
 		Options:   []gallop.StepOption{gallop.ClipNorm(1), gallop.WeightBy(func(b data.Packed) int { return b.Targets })},
@@ -43,10 +48,6 @@ func (a *assistant) train(ctx context.Context) error {
 			}
 			return err
 		},
-	}
-	if a.adapter != nil {
-		job.Optimizer = optim.NewAdamW(a.adapter.Parameters(), flags.LR)
-		job.Saved = gallop.Trainable(a.model)
 	}
 	a.acc.Logger().Info(nn.CountParameters(a.model).String())
 	return recipe.Train(ctx, a.acc, &flags, job)
