@@ -38,6 +38,7 @@ type Checkpoints struct {
 	ordinal  int             // among the Accelerator's Checkpoints
 
 	random          randomState
+	scaler          scalerState
 	allowsNonFinite bool
 	resumes         bool
 	warned          []any // of these, that they are not saved
@@ -116,7 +117,8 @@ func (c *Checkpoints) parts(ctx context.Context) (checkpoint.State, error) {
 func (c *Checkpoints) assemble(ctx context.Context, divide division) (checkpoint.State, error) {
 	a := c.a
 	c.random.tensorRanks = a.axes.Tensor.Size()
-	parts := checkpoint.State{randomPart: &c.random, scalerPart: a.scaler}
+	c.scaler.GradScaler = a.scaler
+	parts := checkpoint.State{randomPart: &c.random, scalerPart: &c.scaler}
 	for _, name := range slices.Sorted(maps.Keys(c.state)) {
 		part := c.state[name]
 		if strings.HasPrefix(name, reservedPrefix) {
@@ -203,6 +205,9 @@ func (c *Checkpoints) load(ctx context.Context, read readFunc) (*checkpoint.Info
 		}
 	}
 	a.resumeStream(&c.random, info.WorldSize, info.Step)
+	if c.scaler.missing && a.IsMain() {
+		a.logger.Warn("the checkpoint was not saved in fp16, so the loss scale starts afresh, and the first few updates may be skipped")
+	}
 	if late := a.metrics.resumeAt(info.Step); late && a.updates == 0 && info.Step > 0 {
 		a.logger.Warn("Log was called before Resume, so the earlier run's metrics have been set aside, as in superseded.jsonl: resume first")
 	}

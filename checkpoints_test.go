@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gallop-ml/gallop"
+	"github.com/gallop-ml/gallop/amp"
 	"github.com/gallop-ml/gallop/checkpoint"
 	"github.com/gallop-ml/gallop/data"
 	"github.com/gallop-ml/gallop/ddp"
@@ -205,6 +206,35 @@ func TestEveryReleasedFormatStillOpens(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestACheckpointResumesAtAnotherPrecision(t *testing.T) {
+	dir := ranks.Dir(t)
+	ranks.Run(t, 2, func(t *testing.T) {
+		var left map[string]*torch.Tensor
+		for i, c := range []struct {
+			precision amp.Precision
+			warns     bool
+		}{{amp.BFloat16, false}, {amp.Float16, true}, {amp.Float16, false}, {amp.Float32, false}, {amp.Float16, true}} {
+			var log strings.Builder
+			config := gallop.Config{Precision: c.precision, Scaler: amp.ScalerConfig{InitialScale: 64}, Logger: slog.New(slog.NewTextHandler(&log, nil))}
+			run(t, config, func(ctx context.Context, acc *gallop.Accelerator) {
+				j := newJob(ctx, t, acc, dir, 0)
+				must(j.ckpt.Resume(ctx))(t)
+				require.Equal(t, 2*i, acc.Updates())
+				if left != nil {
+					oracle.EqualDicts(t, left, nn.StateDict(j.model))
+				}
+				require.NoError(t, j.trainTo(ctx, t, 2*i+2))
+				require.NoError(t, j.ckpt.Save(ctx))
+				if left != nil {
+					require.NotEqual(t, left["2.bias"].Item(), nn.StateDict(j.model)["2.bias"].Item())
+				}
+				left = nn.StateDict(j.model)
+				require.Equal(t, c.warns && acc.IsMain(), strings.Contains(log.String(), "the loss scale starts afresh"), "%s", &log)
+			})
+		}
+	})
 }
 
 func TestCheckpointsRefuse(t *testing.T) {

@@ -2,6 +2,8 @@ package checkpoint_test
 
 import (
 	"bytes"
+	"crypto/sha256"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -67,11 +69,7 @@ func TestNoFlippedByteGoesUnnoticed(t *testing.T) {
 		for i := range whole {
 			rewrite(t, path, func([]byte) []byte { b := bytes.Clone(whole); b[i] ^= 1; return b })
 			_, err := checkpoint.Load(t.Context(), g, dir, newRun(0).state())
-			want := checkpoint.ErrDamaged
-			if bytes.HasSuffix(whole[:i], []byte(`"version": `)) { // the 2 has become a 3
-				want = checkpoint.ErrNewerFormat
-			}
-			require.ErrorIs(t, err, want, "byte %d", i)
+			require.ErrorIs(t, err, checkpoint.ErrDamaged, "byte %d", i)
 			require.ErrorContains(t, err, path)
 		}
 		require.NoError(t, os.WriteFile(path, whole, 0o644))
@@ -122,14 +120,44 @@ func TestADamagedCheckpointNeverDisplacesAWholeOne(t *testing.T) {
 	}
 }
 
+func withVersion(manifest []byte, version int) []byte {
+	return bytes.Replace(manifest, []byte(`"version": 2`), fmt.Appendf(nil, `"version": %d`, version), 1)
+}
+
 func TestANewerFormatIsRefusedAndNotPassedOver(t *testing.T) {
-	dir := saved(t, 1, 2)
-	rewrite(t, filepath.Join(dir, "step-00000002", "manifest.json"), func(b []byte) []byte {
-		return bytes.Replace(b, []byte(`"version": 2`), []byte(`"version": 3`), 1)
+	for name, later := range map[string]func([]byte) []byte{
+		"sealed as today": func(b []byte) []byte {
+			body := withVersion(b[:bytes.LastIndex(b, []byte(`  "sha256"`))], 3)
+			return fmt.Appendf(body, "  \"sha256\": \"%x\"\n}\n", sha256.Sum256(body))
+		},
+		"with no seal": func([]byte) []byte { return []byte(`{"format": "gallop-checkpoint", "version": 3}`) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			dir := saved(t, 1, 2)
+			rewrite(t, filepath.Join(dir, "step-00000002", "manifest.json"), later)
+			_, err := open(t, alone(t), dir).Resume(t.Context(), newRun(0).state())
+			require.ErrorIs(t, err, checkpoint.ErrNewerFormat)
+			require.ErrorContains(t, err, "upgrade Gallop")
+		})
+	}
+}
+
+func TestAFlippedDigitInTheVersionIsDamage(t *testing.T) {
+	for _, version := range []int{0, 1, 3, 6, 9} {
+		dir, log := saved(t, 1, 2), new(strings.Builder)
+		rewrite(t, filepath.Join(dir, "step-00000002", "manifest.json"), func(b []byte) []byte { return withVersion(b, version) })
+		requireResumes(t, open(t, alone(t), dir, logTo(log)), 1)
+		require.Contains(t, log.String(), "does not match its own checksum")
+	}
+
+	released, err := os.ReadFile("../testdata/checkpoint-v1/step-00000005/manifest.json")
+	require.NoError(t, err)
+	dir := saved(t, 1)
+	rewrite(t, filepath.Join(dir, "step-00000001", "manifest.json"), func([]byte) []byte {
+		return bytes.Replace(released, []byte(`"version": 1`), []byte(`"version": 5`), 1)
 	})
-	_, err := open(t, alone(t), dir).Resume(t.Context(), newRun(0).state())
-	require.ErrorIs(t, err, checkpoint.ErrNewerFormat)
-	require.ErrorContains(t, err, "upgrade Gallop")
+	_, err = open(t, alone(t), dir).Resume(t.Context(), newRun(0).state())
+	require.ErrorIs(t, err, checkpoint.ErrDamaged)
 }
 
 // A save or a prune that was killed leaves a marker, and a folder in any state short of whole.

@@ -99,6 +99,23 @@ func seal(body []byte) []byte {
 	return fmt.Appendf(nil, "  \"sha256\": \"%x\"\n}\n", sha256.Sum256(body))
 }
 
+func isSealed(text []byte) bool {
+	end := max(0, len(text)-len(seal(nil)))
+	return bytes.Equal(text[end:], seal(text[:end]))
+}
+
+// onlyVersionChanged reports whether a manifest that claims this version was sealed with a known one,
+// which proves the claim to be damage.
+func onlyVersionChanged(text []byte, claimed int) bool {
+	field := func(version int) []byte { return fmt.Appendf(nil, `"version": %d`, version) }
+	for known := 1; known <= formatVersion; known++ {
+		if isSealed(bytes.Replace(text, field(claimed), field(known), 1)) {
+			return true
+		}
+	}
+	return false
+}
+
 func writeManifest(ctx context.Context, folder storage.Folder, dir string, m manifest) error {
 	m.Format, m.Version = formatName, formatVersion
 	text, err := json.MarshalIndent(m, "", "  ")
@@ -132,12 +149,11 @@ func readManifest(ctx context.Context, folder storage.Folder, dir string) (manif
 		Format  string
 		Version int
 	}
-	if json.Unmarshal(text, &head) == nil && head.Format == formatName && head.Version > formatVersion {
+	if json.Unmarshal(text, &head) == nil && head.Format == formatName && head.Version > formatVersion && !onlyVersionChanged(text, head.Version) {
 		return manifest{}, fmt.Errorf("%w: %s says that it is version %d, and this Gallop reads up to %d: upgrade Gallop",
 			ErrNewerFormat, locate(folder, name), head.Version, formatVersion)
 	}
-	end := max(0, len(text)-len(seal(nil)))
-	if !bytes.Equal(text[end:], seal(text[:end])) {
+	if !isSealed(text) {
 		return manifest{}, damaged(folder, name, "does not match its own checksum")
 	}
 	var m manifest

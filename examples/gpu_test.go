@@ -88,6 +88,31 @@ func TestGPUGPTLearnsAndResumesExactly(t *testing.T) {
 	}
 }
 
+func TestGPUCheckpointsMoveToTheCPUAndBack(t *testing.T) {
+	gpu.Need(t, 1)
+	for _, flags := range []string{"--precision fp16 --strategy ddp", "--precision bf16 --strategy fsdp"} {
+		t.Run(flags, func(t *testing.T) {
+			t.Parallel()
+			dir := t.TempDir()
+			text := filepath.Join(dir, "text")
+			require.NoError(t, os.WriteFile(text, []byte(strings.Repeat("func (r *Reader) Read(p []byte) error\n", 100)), 0o644))
+			args := func(more string) []string {
+				return append(strings.Fields("--batch-size 2 --layers 1 --sample 0 "+more), "--data", text, "--checkpoint", filepath.Join(dir, "run"))
+			}
+			first := onGPUs(t, 2, "gpt", args(flags+" --steps 6")...).finish(t)
+
+			onCPU := launch(t, 2, "gpt", args("--steps 16")...)
+			second := onCPU.finish(t)
+			require.Regexp(t, `(?s)a kind of GPU that this one lacks.*resumed.*step=6.*device=cpu`, onCPU.stderr.String())
+			require.Less(t, second.Loss, first.Loss)
+
+			back := onGPUs(t, 2, "gpt", args(flags+" --steps 26")...)
+			require.Less(t, back.finish(t).Loss, second.Loss)
+			require.Regexp(t, `(?s)without this kind of GPU.*resumed.*step=16.*device=cuda:0`, back.stderr.String())
+		})
+	}
+}
+
 func TestGPUDCGAN(t *testing.T) {
 	gpu.Need(t, 1)
 	t.Parallel()
