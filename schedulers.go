@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/private"
 	"github.com/gallop-ml/gallop/torch/optim"
 )
 
@@ -68,7 +69,7 @@ func describeSchedule(scheduler *optim.Scheduler) string {
 // warnOfOverruns is for a length that was given in epochs, as in PyTorch it often is.
 func (a *Accelerator) warnOfOverruns() {
 	for _, s := range a.schedulers {
-		if s.Overrun() {
+		if private.Overrun(s.Scheduler) {
 			a.warnOnce("a schedule has run past its end: a prepared scheduler moves with each update, so its Steps count updates and not epochs",
 				"schedule", describeSchedule(s.Scheduler), "steps", s.Steps())
 		}

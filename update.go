@@ -12,6 +12,7 @@ import (
 
 	"github.com/gallop-ml/gallop/amp"
 	"github.com/gallop-ml/gallop/internal/attempt"
+	"github.com/gallop-ml/gallop/internal/private"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
 	"github.com/gallop-ml/gallop/torch/optim"
@@ -202,7 +203,7 @@ func (a *Accelerator) step(ctx context.Context, o *optimizerRecord, norm *torch.
 			return err
 		}
 		// Rather than wait for a GPU to tell of so rare a skip, a schedule moves on.
-		presumed := byNorm && !outcome.Known()
+		presumed := byNorm && !private.OutcomeKnown(outcome)
 		for _, scheduler := range a.schedulers {
 			if scheduler.Optimizer() == o.opt && (presumed || outcome.Applied()) {
 				scheduler.Step()

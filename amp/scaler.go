@@ -9,6 +9,7 @@ import (
 	"reflect"
 
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/private"
 	"github.com/gallop-ml/gallop/internal/readback"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/optim"
@@ -257,8 +258,9 @@ type Outcome struct {
 	overflow *torch.Tensor // set if only the device knows
 }
 
-// Known reports whether the host knows the outcome, so that [Outcome.Applied] does not wait.
-func (o Outcome) Known() bool { return o.overflow == nil }
+func init() {
+	private.ProvideOutcomeKnown(func(outcome any) bool { return outcome.(Outcome).overflow == nil })
+}
 
 // Applied reports whether the optimizer stepped. It may wait for the device.
 func (o Outcome) Applied() bool {

@@ -11,6 +11,7 @@ import (
 	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/internal/part"
+	"github.com/gallop-ml/gallop/internal/private"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
 	"github.com/gallop-ml/gallop/torch/nn"
@@ -131,7 +132,7 @@ func optimizerChanges(opt optim.Optimizer, origin *part.Origin, places map[uintp
 	if !reflect.DeepEqual(origin.Settings, part.SettingsOf(opt)) {
 		c.FirstSettings = origin.Settings
 	}
-	given := part.GivenParameters(opt)
+	given := private.GivenParameters(opt)
 	for _, params := range given[min(first, len(given)):] {
 		group := make([]reference, len(params))
 		for i, p := range params {
@@ -186,7 +187,7 @@ func warnOfFrozen(names []string, state State, logger *slog.Logger) {
 		for key := range loaded.Tensors {
 			trained[ownerOf(key)] = true
 		}
-		params := slices.Concat(part.GivenParameters(subjectOf(state[name]))...)
+		params := slices.Concat(private.GivenParameters(subjectOf(state[name]))...)
 		if at := slices.IndexFunc(params, func(p torch.NamedTensor) bool { return trained[p.Name] && !p.Tensor.RequiresGrad() }); at >= 0 {
 			logger.Warn("the saved run has trained a parameter that is frozen now: unfreeze it, if it should train on", "optimizer", name, "parameter", params[at].Name)
 		}

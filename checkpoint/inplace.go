@@ -12,6 +12,7 @@ import (
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/internal/part"
 	"github.com/gallop-ml/gallop/internal/placement"
+	"github.com/gallop-ml/gallop/internal/private"
 	"github.com/gallop-ml/gallop/internal/storage"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/optim"
@@ -42,7 +43,7 @@ func rehearse(p any, x *index, values []byte, divided bool) (undo func() error, 
 // slotsFor returns, for each saved slot that this rank needs, its present tensor or a stand-in of the right shape.
 func slotsFor(opt *optim.Standard, x *index, present map[string]*torch.Tensor, divided bool) map[string]*torch.Tensor {
 	params, elsewhere := parametersByName(opt), map[string]bool{}
-	for _, p := range slices.Concat(opt.GivenParameters()...) {
+	for _, p := range slices.Concat(private.GivenParameters(opt)...) {
 		elsewhere[p.Name] = divided && params[p.Name] == nil
 	}
 	slots := map[string]*torch.Tensor{}

@@ -8,6 +8,7 @@ import (
 	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/internal/deferred"
 	"github.com/gallop-ml/gallop/internal/placement"
+	"github.com/gallop-ml/gallop/internal/private"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 )
@@ -161,8 +162,8 @@ func factsOf(kind string, tensors []torch.NamedTensor) (facts []comm.Fact) {
 // archivesOf is for exported models, whose deferred parameters each rank reads from its own copy of a file.
 func archivesOf(model any) (facts []comm.Fact) {
 	for path, module := range nn.Modules(model) {
-		if exported, ok := module.(interface{ Checksum() uint32 }); ok {
-			facts = append(facts, comm.Fact{Subject: fmt.Sprintf("the archive of module %q", path), Value: fmt.Sprintf("checksum %08x", exported.Checksum())})
+		if archive := private.ArchiveOf(module); archive != nil {
+			facts = append(facts, comm.Fact{Subject: fmt.Sprintf("the archive of module %q", path), Value: fmt.Sprintf("checksum %08x", archive.Checksum)})
 		}
 	}
 	return facts

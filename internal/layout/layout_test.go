@@ -25,7 +25,7 @@ var layers = [][]string{
 	{"nccl", "rng", "internal/float8", "internal/frozen", "internal/part", "internal/readback", "internal/recovery", "internal/syncnorm"},
 	{"torch/nn", "torch/optim", "torch/dist", "torch/cuda", "torch/weights", "torch/export", "internal/comm"},
 	// The layers above share these, which need tensors.
-	{"internal/attempt", "internal/clipguard", "internal/deferred", "internal/drift", "internal/finite", "internal/fused", "internal/placement", "internal/pt2", "internal/swapped", "internal/tensorfile"},
+	{"internal/attempt", "internal/clipguard", "internal/deferred", "internal/drift", "internal/finite", "internal/fused", "internal/placement", "internal/private", "internal/pt2", "internal/swapped", "internal/tensorfile"},
 	{"torch"},
 	{"internal"},
 	{"csrc"},

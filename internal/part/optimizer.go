@@ -4,7 +4,6 @@ import (
 	"reflect"
 	"strings"
 
-	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/optim"
 )
 
@@ -27,12 +26,4 @@ func SettingsOf(optimizer any) (all []Settings) {
 		all = append(all, settings)
 	}
 	return all
-}
-
-// GivenParameters is [optim.Standard.GivenParameters], and nil for what is not built on that type.
-func GivenParameters(optimizer any) [][]torch.NamedTensor {
-	if opt, ok := optimizer.(interface{ GivenParameters() [][]torch.NamedTensor }); ok {
-		return opt.GivenParameters()
-	}
-	return nil
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/gallop-ml/gallop/internal/comm"
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/private"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/dist"
 	"github.com/gallop-ml/gallop/torch/nn"
@@ -48,11 +49,11 @@ func (b *Layers) Convert(ctx context.Context, model any) {
 
 // warnOfLocal is for an exported model, whose graph may normalise in a way that no layer stands for.
 func (b *Layers) warnOfLocal(path string, module any) {
-	exported, ok := module.(interface{ LocalBatchNorms() []string })
-	if !ok || b.group.Size() == 1 || b.group.Rank() != 0 {
+	archive := private.ArchiveOf(module)
+	if archive == nil || b.group.Size() == 1 || b.group.Rank() != 0 {
 		return
 	}
-	if local := exported.LocalBatchNorms(); len(local) > 0 {
+	if local := archive.LocalBatchNorms; len(local) > 0 {
 		slog.Warn("batch norm in an exported model stays local: each rank normalises with its own batch. Set LocalBatchNorm to say that this is meant",
 			"model", path, "first", local[0], "count", len(local))
 	}
@@ -114,7 +115,7 @@ func (s syncedLayer) Wrap(x *torch.Tensor, next nn.Func) *torch.Tensor {
 }
 
 func (b *Layers) forward(x *torch.Tensor, layer *nn.BatchNorm) *torch.Tensor {
-	momentum, eps := layer.CountBatch(x)
+	momentum, eps := private.CountBatch(layer, x)
 	var results native.Values
 	err := (*comm.Group)(b.group).Guard(b.context(), "SyncBatchNorm", func() (err error) {
 		results, err = syncBatchNorm.Try((*comm.Group)(b.group).Object(), x, layer.Weight, layer.Bias, layer.RunningMean, layer.RunningVar, momentum, eps)

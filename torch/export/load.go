@@ -13,6 +13,7 @@ import (
 
 	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/private"
 	"github.com/gallop-ml/gallop/internal/pt2"
 	"github.com/gallop-ml/gallop/internal/storage"
 	"github.com/gallop-ml/gallop/internal/tensorfile"
@@ -153,8 +154,7 @@ type design struct {
 	outline     *outline
 	train, eval *program // the second may be nil
 	habits      habits   // of the first
-	localNorms  []string
-	checksum    uint32
+	archive     private.Archive
 	warned      sync.Once
 }
 
@@ -179,7 +179,7 @@ func newDesign(files []*file, c config) (*design, error) {
 		}
 		graphs = append(graphs, g)
 	}
-	d := &design{outline: o, habits: findHabits(o, graphs[0]), checksum: files[0].Checksum}
+	d := &design{outline: o, habits: findHabits(o, graphs[0])}
 	if len(graphs) > 1 {
 		if count := findHabits(o, graphs[1]).countCertain(); count > 0 && count >= d.habits.countCertain() {
 			return nil, storage.PathError("load", files[1].location, tensorfile.Unsupported(
@@ -187,7 +187,7 @@ func newDesign(files []*file, c config) (*design, error) {
 		}
 	}
 	adoptLayers(o, graphs)
-	d.localNorms = findLocalNorms(o, graphs[0])
+	d.archive = private.Archive{Checksum: files[0].Checksum, LocalBatchNorms: findLocalNorms(o, graphs[0])}
 	for i, program := range []**program{&d.train, &d.eval}[:len(graphs)] {
 		graphs[i].adapt(operators)
 		*program = compile(o.parts[0], graphs[i])

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/private"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 )
@@ -152,9 +153,12 @@ func describe(ports []port) (values []Value) {
 	return values
 }
 
-// LocalBatchNorms returns the paths of the modules whose batch norm could not be made an *nn.BatchNorm, and so
-// cannot be synchronised across ranks. Preparing the model warns of them.
-func (m *Model) LocalBatchNorms() []string { return slices.Clone(m.loaded().localNorms) }
+func init() { private.ProvideArchives(archiveOf) }
 
-// Checksum tells archives apart by their stored tensors. Ranks that each read a part of one compare it.
-func (m *Model) Checksum() uint32 { return m.loaded().checksum }
+func archiveOf(module any) *private.Archive {
+	// By a method, so that a program's type that embeds Model counts too.
+	if exported, ok := module.(interface{ loaded() *design }); ok {
+		return &exported.loaded().archive
+	}
+	return nil
+}

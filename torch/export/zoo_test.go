@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gallop-ml/gallop/amp"
+	"github.com/gallop-ml/gallop/internal/private"
 	"github.com/gallop-ml/gallop/internal/testing/oracle"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
@@ -54,7 +55,7 @@ func (s specimen) compare(t *testing.T) {
 		}
 	}
 	require.Equal(t, s.parameters, names)
-	assert.Empty(t, model.LocalBatchNorms())
+	assert.Empty(t, private.ArchiveOf(model).LocalBatchNorms)
 	recomputed, mixed := nn.Clone(model), nn.Clone(model)
 
 	const tolerance = 1e-5

@@ -4,6 +4,7 @@ import (
 	"math"
 
 	"github.com/gallop-ml/gallop/internal/native"
+	"github.com/gallop-ml/gallop/internal/private"
 	"github.com/gallop-ml/gallop/torch"
 )
 
@@ -85,9 +86,10 @@ func (b *BatchNorm) forward(x *torch.Tensor) *torch.Tensor {
 	return call(opBatchNorm, x, b.Weight, b.Bias, b.RunningMean, b.RunningVar, ownStats, momentum, b.eps, true)
 }
 
-// CountBatch is for a [Wrapper] that replaces the layer's arithmetic, as SyncBatchNorm does. It checks
-// x's shape, counts the batch if the layer is training, and returns the settings to normalise it with.
-func (b *BatchNorm) CountBatch(x *torch.Tensor) (momentum, eps float64) {
+func init() { private.ProvideCountBatch(countBatch) }
+
+func countBatch(batchNorm any, x *torch.Tensor) (momentum, eps float64) {
+	b := batchNorm.(*BatchNorm)
 	shapeWithChannels("BatchNorm", x, b.channels)
 	return b.count(), b.eps
 }

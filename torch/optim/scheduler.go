@@ -41,9 +41,9 @@ func (s *Scheduler) Schedule() Schedule { return s.schedule }
 // Steps returns how often s has stepped, the steps of a loaded state included.
 func (s *Scheduler) Steps() int { return s.steps }
 
-// Overrun reports whether s has stepped past the end of a schedule that is not meant to go on: a
+// overrun reports whether s has stepped past the end of a schedule that is not meant to go on: a
 // [Cosine], a [OneCycle] or a [Linear] that falls to zero, with or without a warm-up.
-func (s *Scheduler) Overrun() bool {
+func (s *Scheduler) overrun() bool {
 	schedule, steps := s.schedule, s.steps
 	if w, ok := schedule.(warmUp); ok {
 		schedule, steps = w.then, steps-w.steps

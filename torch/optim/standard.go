@@ -106,10 +106,6 @@ func (o *Standard) checkParameters(more []torch.NamedTensor) error {
 // Groups returns the live groups, in the order they were added.
 func (o *Standard) Groups() []*Group { return slices.Clip(o.groups) }
 
-// GivenParameters returns each group's parameters as the constructor and AddGroup got them. Those in
-// [Standard.Groups] may since have been replaced by a strategy's shards. Do not change the result.
-func (o *Standard) GivenParameters() [][]torch.NamedTensor { return slices.Clip(o.given) }
-
 // Elementwise reports whether each element's update is known to depend on that element alone, so that
 // a strategy may shard a parameter at any point. It is for PyTorch's rules, and not for a [Rule] of
 // your own, which may look at a parameter as a whole.

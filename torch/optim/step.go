@@ -43,11 +43,7 @@ func (o *Standard) Step() { o.StepUnless(nil) }
 // skips an update.
 func (o *Standard) StepUnless(skip *torch.Tensor) { o.step(skip, false) }
 
-// StepOrUndo is StepUnless, but never waits for the device. A parameter that no fused kernel takes is
-// stepped in any case, and if skip is set gets its old values and state back. That costs a copy of one
-// parameter's tensors at a time, and its count of steps does go up.
-func (o *Standard) StepOrUndo(skip *torch.Tensor) { o.step(skip, skip != nil) }
-
+// step with undo is private.StepOrUndo.
 func (o *Standard) step(skip *torch.Tensor, undo bool) {
 	o.beforeStep.run()
 	if skip != nil && skip.Numel() != 1 {
