@@ -137,7 +137,7 @@ func Load(ctx context.Context, location string, options ...Option) (*Model, erro
 	}
 	source := &source{file}
 	if o.deferred {
-		runtime.AddCleanup(source, (*weights.File).Close, file)
+		runtime.AddCleanup(source, func(f *weights.File) { f.Close() }, file)
 	} else {
 		defer file.Close()
 	}

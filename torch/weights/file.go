@@ -59,7 +59,7 @@ func newFile(s *fileSet) (*File, error) {
 }
 
 // Close closes the files that [Open] opened.
-func (f *File) Close() { f.set.close() }
+func (f *File) Close() error { return f.set.close() }
 
 // Metadata returns that of safetensors.
 func (f *File) Metadata() map[string]string { return f.set.metadata }

@@ -24,7 +24,6 @@ func TestReadIntoGivesAnyBoxOfWhatPythonSaved(t *testing.T) {
 	for _, name := range []string{"a.safetensors", "a.pt"} {
 		file, err := weights.Open(t.Context(), filepath.Join(dir, name))
 		require.NoError(t, err)
-		defer file.Close()
 		for _, c := range []struct {
 			key           string
 			offset, shape []int
@@ -38,6 +37,7 @@ func TestReadIntoGivesAnyBoxOfWhatPythonSaved(t *testing.T) {
 		}
 		assert.ErrorContains(t, file.ReadInto(t.Context(), "cube", []int{2, 0, 0}, torch.Empty([]int{3, 5, 6})), "no part of shape [3 5 6] at [2 0 0]")
 		assert.ErrorContains(t, file.ReadInto(t.Context(), "none", nil, torch.Empty(nil)), `no tensor "none"`)
+		assert.NoError(t, file.Close())
 	}
 }
 

@@ -32,10 +32,11 @@ type part struct {
 	size     int64
 }
 
-func (s *fileSet) close() {
+func (s *fileSet) close() (err error) {
 	for _, closer := range slices.Backward(s.closers) {
-		closer.Close()
+		err = errors.Join(err, closer.Close())
 	}
+	return err
 }
 
 // withLocation names the file in an error, if it has a name.
