@@ -127,10 +127,10 @@ func TestWhatIsNotFiniteByDesignStaysLegal(t *testing.T) {
 		require.NoError(t, store.Save(t.Context(), step+2, p.state(), noScore))
 	}
 	require.Equal(t, "3", listing(t, dir))
-	inspections, err := checkpoint.Inspect(t.Context(), dir)
+	reports, err := checkpoint.Verify(t.Context(), dir)
 	require.NoError(t, err)
-	require.NoError(t, inspections[0].Err)
-	require.Empty(t, inspections[0].Suspect)
+	require.NoError(t, reports[0].Err)
+	require.Empty(t, reports[0].Suspect)
 	asReleased(t, dir)
 	_, err = checkpoint.Load(t.Context(), alone(t), dir, newPatient(torch.Float32).state(), logTo(&log))
 	require.NoError(t, err)
@@ -154,10 +154,10 @@ func TestANewInfinityInABufferIsSavedButDisplacesNothingSound(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, 5, info.Step)
 	require.Contains(t, log.String(), "loading state that has turned non-finite")
-	inspections, err := checkpoint.Inspect(t.Context(), dir)
+	reports, err := checkpoint.Verify(t.Context(), dir)
 	require.NoError(t, err)
-	require.NoError(t, inspections[0].Err)
-	require.Equal(t, []string{`model has +Inf in "total"`, ""}, []string{inspections[0].Suspect, inspections[2].Suspect})
+	require.NoError(t, reports[0].Err)
+	require.Equal(t, []string{`model has +Inf in "total"`, ""}, []string{reports[0].Suspect, reports[2].Suspect})
 }
 
 func TestAPoisonedCheckpointIsPassedOverAndOpensOnRequest(t *testing.T) {

@@ -19,11 +19,6 @@ type Report struct {
 	Info // only its Location, if the manifest cannot be read
 	// Err names each file that is not as it was written. If all are, it may be an [ErrNonFinite].
 	Err error
-}
-
-// Inspection is a [Report], with what may be wrong besides.
-type Inspection struct {
-	Report
 	// Suspect names the tensors that have turned non-finite in a way that the program may have meant,
 	// as when a mask is filled on first use. Such a checkpoint is resumed, with a warning.
 	Suspect string
@@ -34,19 +29,6 @@ type Inspection struct {
 // Verify checks every file of a checkpoint, or of each one in a folder, newest first. It needs no
 // runtime, and takes no lock.
 func Verify(ctx context.Context, location string) ([]Report, error) {
-	inspections, err := Inspect(ctx, location)
-	if err != nil {
-		return nil, err
-	}
-	reports := make([]Report, len(inspections))
-	for i, inspection := range inspections {
-		reports[i] = inspection.Report
-	}
-	return reports, nil
-}
-
-// Inspect is [Verify] with more to say.
-func Inspect(ctx context.Context, location string) ([]Inspection, error) {
 	folder, err := storage.Open(ctx, location)
 	if err != nil {
 		return nil, err
@@ -56,14 +38,14 @@ func Inspect(ctx context.Context, location string) ([]Inspection, error) {
 	if err != nil {
 		return nil, err
 	}
-	inspections, seen := make([]Inspection, len(dirs)), origins{}
+	reports, seen := make([]Report, len(dirs)), origins{}
 	for i, dir := range slices.Backward(dirs) { // the older ones show what is infinite by design
-		inspections[i] = inspect(ctx, folder, dir, seen)
+		reports[i] = inspect(ctx, folder, dir, seen)
 	}
-	return inspections, nil
+	return reports, nil
 }
 
-func inspect(ctx context.Context, folder storage.Folder, dir string, seen origins) Inspection {
+func inspect(ctx context.Context, folder storage.Folder, dir string, seen origins) Report {
 	m, err := readManifest(ctx, folder, dir)
 	m.Location = locate(folder, dir)
 	var findings finite.Findings
@@ -103,7 +85,7 @@ func inspect(ctx context.Context, folder storage.Folder, dir string, seen origin
 	if err == nil && verdict.Poisoned != "" {
 		err = poisoned(m.Location, verdict)
 	}
-	return Inspection{Report{m.Info, err}, verdict.Suspect, m.size()}
+	return Report{Info: m.Info, Err: err, Suspect: verdict.Suspect, Size: m.size()}
 }
 
 // isOptimizers reports whether a part's JSON is that of one of package optim's optimizers.

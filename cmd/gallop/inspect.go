@@ -42,7 +42,7 @@ One that is SUSPECT has a new infinity that the program may have meant, and is n
 			return nil
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if reports, err := checkpoint.Inspect(cmd.Context(), args[0]); err == nil && len(reports) > 0 {
+			if reports, err := checkpoint.Verify(cmd.Context(), args[0]); err == nil && len(reports) > 0 {
 				return listCheckpoints(cmd.OutOrStdout(), reports)
 			}
 			return inspectFile(cmd.Context(), cmd.OutOrStdout(), args[0])

@@ -14,7 +14,7 @@ import (
 )
 
 // listCheckpoints returns what is wrong with any of them.
-func listCheckpoints(out io.Writer, reports []checkpoint.Inspection) error {
+func listCheckpoints(out io.Writer, reports []checkpoint.Report) error {
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(table, "CHECKPOINT\tSTATUS\tSTEP\tRANKS\tSAVED\tSCORE\tSIZE\tPARTS")
 	var faults error
@@ -43,7 +43,7 @@ func listCheckpoints(out io.Writer, reports []checkpoint.Inspection) error {
 	return errors.Join(err, faults)
 }
 
-func statusOf(r checkpoint.Inspection) string {
+func statusOf(r checkpoint.Report) string {
 	switch {
 	case errors.Is(r.Err, checkpoint.ErrDamaged):
 		return "DAMAGED"
