@@ -64,7 +64,7 @@ type abilities struct {
 	extractor     StateExtractor
 	opener        CheckpointOpener
 	replicator    Replicator
-	sharder       Sharder
+	sharder       StateSharder
 	weightSharder WeightSharder
 }
 
@@ -83,7 +83,7 @@ func abilitiesOf(s Strategy) abilities {
 		extractor:         ability[StateExtractor](s, nil),
 		opener:            ability[CheckpointOpener](s, nil),
 		replicator:        ability[Replicator](s, nil),
-		sharder:           ability[Sharder](s, nil),
+		sharder:           ability[StateSharder](s, nil),
 		weightSharder:     ability[WeightSharder](s, nil),
 	}
 }

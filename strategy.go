@@ -91,9 +91,10 @@ type GradientSharder interface {
 	ShardsGradients() bool
 }
 
-// Sharder is a [Strategy] that divides its state along the Shard axis of the run's [Mesh]. UseAxes is called
-// before Start.
-type Sharder interface {
+// StateSharder is a [Strategy] that divides its state along the Shard axis of the run's [Mesh]. Implementing it
+// sends the ranks that [Config.Mesh] leaves over to Shard instead of Replicate, unless that sets Shard itself.
+// UseAxes is called before Start and, like Start, again each time that a rank has been replaced.
+type StateSharder interface {
 	UseAxes(axes *dist.Axes) error
 }
 
