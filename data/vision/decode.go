@@ -3,6 +3,7 @@ package vision
 import (
 	"bytes"
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"image"
@@ -32,8 +33,11 @@ const defaultMaxPixels = 1 << 27
 
 func (d Decoder) maxPixels() int64 { return int64(cmp.Or(d.MaxPixels, defaultMaxPixels)) }
 
-// ReadFile decodes the file at a path. Its error is a [*data.FileError].
-func (d Decoder) ReadFile(path string) (*torch.Tensor, error) {
+// ReadFile decodes the file at a path. Its error is a [*data.FileError], unless ctx has ended.
+func (d Decoder) ReadFile(ctx context.Context, path string) (*torch.Tensor, error) {
+	if ctx.Err() != nil { // not the file's fault, so data.SkipBadFiles must not pass over it
+		return nil, context.Cause(ctx)
+	}
 	content, err := d.read(path)
 	if named, ok := errors.AsType[*fs.PathError](err); ok {
 		err = named.Err

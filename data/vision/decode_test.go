@@ -2,6 +2,7 @@ package vision_test
 
 import (
 	"bytes"
+	"context"
 	"encoding/binary"
 	"errors"
 	"hash/crc32"
@@ -116,10 +117,14 @@ func TestAFileThatCannotBeReadIsNamed(t *testing.T) {
 		"long": "its 2147483648 bytes are too many", "pipe": "it is not a regular file", "missing": "no such file",
 	} {
 		path := filepath.Join(dir, name)
-		_, err := vision.Decoder{}.ReadFile(path)
+		_, err := vision.Decoder{}.ReadFile(t.Context(), path)
 		assert.IsType(t, &data.FileError{}, err)
 		assert.ErrorContains(t, err, path+": "+want)
 	}
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	_, err := vision.Decoder{}.ReadFile(ctx, filepath.Join(dir, "page"))
+	assert.Equal(t, context.Canceled, err, "the file is not to blame")
 }
 
 func TestAReplacedDecoderIsCheckedAndTurned(t *testing.T) {

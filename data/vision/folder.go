@@ -118,13 +118,13 @@ func (f *Folder) WithTransform(transform Transform) *Folder {
 
 // Get reads and transforms an image. For a file that cannot be read it returns a *data.FileError, which
 // data.SkipBadFiles passes over.
-func (f *Folder) Get(_ context.Context, index int, random *rand.Rand) (sample Sample, err error) {
+func (f *Folder) Get(ctx context.Context, index int, random *rand.Rand) (sample Sample, err error) {
 	if index < 0 || index >= f.Len() {
 		return sample, fmt.Errorf("index %d is outside a folder of %d images", index, f.Len())
 	}
 	failure := torch.Try(func() {
 		sample.Image = torch.Tidy(func() (img *torch.Tensor) {
-			if img, err = f.config.Decoder.ReadFile(f.paths[index]); err != nil || f.config.Transform == nil {
+			if img, err = f.config.Decoder.ReadFile(ctx, f.paths[index]); err != nil || f.config.Transform == nil {
 				return img
 			}
 			return f.config.Transform(img, random)
