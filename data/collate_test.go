@@ -241,12 +241,12 @@ func TestPadTheLastDimension(t *testing.T) {
 			def padded(rows, width, value):
 				return torch.stack([F.pad(r, (width - r.size(-1), 0) if left else (0, width - r.size(-1)), value=value) for r in rows])`,
 			oracle.Vars{"left": left, "sounds": []*torch.Tensor{clips[0].Sound, clips[1].Sound}, "labels": []*torch.Tensor{clips[0].Labels, clips[1].Labels}})
-		batch, err := data.Pad[clip, clip](data.PadConfig{Last: true, Left: left, Multiple: 4, Values: map[string]float64{"sound": 0, "labels": -100}})(clips)
+		batch, err := data.Pad[clip, clip](data.PadConfig{LastDim: true, Left: left, Multiple: 4, Values: map[string]float64{"sound": 0, "labels": -100}})(clips)
 		require.NoError(t, err)
 		oracle.Equal(t, py.Tensor("padded(sounds, 8, 0)"), batch.Sound)
 		oracle.Equal(t, py.Tensor("padded(labels, 4, -100)"), batch.Labels)
 	}
 	clips[0].Sound = torch.Randn([]int{1, 5})
-	_, err := data.Pad[clip, clip](data.PadConfig{Last: true})(clips)
+	_, err := data.Pad[clip, clip](data.PadConfig{LastDim: true})(clips)
 	assert.ErrorContains(t, err, "only the last dimension is padded")
 }

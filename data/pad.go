@@ -18,8 +18,8 @@ type PadConfig struct {
 	Multiple int
 	// Left puts the padding before each sequence.
 	Left bool
-	// Last pads each sample's last dimension and not its first, as sound of shape [channels, time] needs.
-	Last bool
+	// LastDim pads each sample's last dimension and not its first, as sound of shape [channels, time] needs.
+	LastDim bool
 }
 
 // Pad returns a collator that is [Stack], but first pads the first or the last dimension of each sequence to
@@ -95,8 +95,8 @@ func (c PadConfig) pad(name string, rows []reflect.Value, value float64) (*torch
 			continue
 		}
 		if !slices.Equal(c.withLength(shapes[i], width), shape) {
-			limit := "only the first dimension is padded, unless Last is set"
-			if c.Last {
+			limit := "only the first dimension is padded, unless LastDim is set"
+			if c.LastDim {
 				limit = "only the last dimension is padded"
 			}
 			return nil, badRow(i, "%s has shape %v, but in row %d it has %v: %s", describe(name), shapes[i], longest, shapes[longest], limit)
@@ -111,7 +111,7 @@ func (c PadConfig) pad(name string, rows []reflect.Value, value float64) (*torch
 
 // dim returns the dimension of a sample that is padded.
 func (c PadConfig) dim(shape []int) int {
-	if c.Last {
+	if c.LastDim {
 		return len(shape) - 1
 	}
 	return 0
