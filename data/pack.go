@@ -17,7 +17,8 @@ type PackConfig struct {
 }
 
 // Pack returns a collator for rows of one fixed width. It stacks them as [Stack] does, and crops
-// the columns after the last one that any row attends to.
+// the columns after the last one that any row attends to. It does not join sequences or
+// produce a [Packed]: [PackSequences] and [PackBins] do.
 //
 // A mask is a field or key whose name ends in attention_mask, whatever its case and underscores.
 // The sequence fields, which are cropped, are the tensors whose rows are as wide as a mask's.

@@ -55,7 +55,8 @@ type shardedParam struct {
 	offset            int           // of the shard's first element
 }
 
-// NewShardedStrategy returns a strategy for one run.
+// NewShardedStrategy returns a strategy, which serves one run at a time. It may be started again after
+// Close, as it is when a rank has been replaced.
 func NewShardedStrategy(config Config) *ShardedStrategy {
 	return &ShardedStrategy{engine: engine{config: config}}
 }

@@ -11,7 +11,8 @@ import (
 // gallop.Strategy.
 type Strategy struct{ engine engine }
 
-// NewStrategy returns a strategy for one run.
+// NewStrategy returns a strategy, which serves one run at a time. It may be started again after
+// Close, as it is when a rank has been replaced.
 func NewStrategy(config Config) *Strategy { return &Strategy{engine{config: config}} }
 
 // Start checks the settings and takes the group to train in, which stays the caller's.

@@ -68,7 +68,8 @@ type Strategy struct {
 	reductions int
 }
 
-// NewStrategy returns a strategy for one run.
+// NewStrategy returns a strategy, which serves one run at a time. It may be started again after
+// Close, as it is when a rank has been replaced.
 func NewStrategy(config Config) *Strategy {
 	config.Units = slices.Clone(config.Units)
 	return &Strategy{config: config, unitOf: map[*placement.Store]int{}, optimizers: map[any]*shardedOptimizer{}}

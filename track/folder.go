@@ -32,8 +32,9 @@ type Folder struct {
 	recorded  []string
 }
 
-// NewFolder makes the folder if need be. It adds to the metrics that are already there. It fails if a
-// Folder of any job that is still alive has it, or if it is not on a disk.
+// NewFolder makes the folder if need be. It adds to the metrics that are already there. It takes a lock
+// on the folder until [Folder.Close], and fails with checkpoint.ErrInUse if a Folder of any job that is
+// still alive has that. It also fails if the folder is not on a disk.
 func NewFolder(dir string) (*Folder, error) {
 	path, local := storage.LocalPath(dir)
 	if !local {

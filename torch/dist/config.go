@@ -46,6 +46,7 @@ type Config struct {
 
 	// ChooseDevice makes [Init] replace Device by [github.com/gallop-ml/gallop/torch/cuda.Choose] of the local rank, once the ranks
 	// have met. Until then the local rank may be a guess. [Group.Device] returns the choice.
+	// In gallop.Config.Dist it is overwritten: a run chooses unless gallop.Config.Device is set.
 	ChooseDevice bool
 
 	// Timeout limits each wait for other ranks. It defaults to GALLOP_TIMEOUT, and then to 5 minutes

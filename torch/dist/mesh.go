@@ -105,14 +105,15 @@ func (a *Axes) form(ctx context.Context, g *Group, along axis) (mine *Group, err
 // Mesh returns the sizes of the axes.
 func (a *Axes) Mesh() Mesh { return Mesh{a.Replicate.Size(), a.Shard.Size(), a.Tensor.Size()} }
 
-// Abort fails the groups that [Group.Axes] formed, as [Group.Abort] does.
+// Abort fails the groups that [Group.Axes] formed, as [Group.Abort] does. The result of acc.Axes() belongs
+// to the Accelerator, which cannot go on with groups that have failed.
 func (a *Axes) Abort(cause error) {
 	for _, group := range a.formed {
 		group.Abort(cause)
 	}
 }
 
-// Close closes those groups.
+// Close closes those groups. Do not close the result of acc.Axes(): it belongs to the Accelerator, which does that.
 func (a *Axes) Close() error {
 	for _, group := range slices.Backward(a.formed) {
 		group.comm().Close()

@@ -13,8 +13,8 @@ import (
 // asFilePath lets a file glob match a module's path. A map key may hold a slash, so the two swap.
 var asFilePath = strings.NewReplacer(".", "/", "/", ".")
 
-// Match yields the modules whose paths fit a pattern of [Wrap]'s, a shared one under each such path. It is an
-// error if there is none.
+// Match yields the modules whose paths fit a pattern of [Wrap]'s, a shared one under each such path. It panics
+// with a *torch.Error if there is none.
 func Match(model any, pattern string) iter.Seq2[string, any] {
 	fitting := survey(model).match(&settings{of: "Match"}, pattern)
 	return func(yield func(string, any) bool) {

@@ -28,8 +28,8 @@ func (f WrapperFunc) Wrap(x *torch.Tensor, next Func) *torch.Tensor { return f(x
 // Paths are those of [Modules], where the model itself is "". In a pattern, * stands for any part of
 // one name, ** for any number of names, and {a,b} for either: "blocks.*.up", "**.{q,v}_proj".
 //
-// It is an error if nothing fits, or if a module that fits has no [Hooks]. The model is then unchanged.
-// Do not wrap a model, or remove a wrapper, while another goroutine runs it.
+// It panics with a *torch.Error if nothing fits, or if a module that fits has no [Hooks]. The model is then
+// unchanged. Do not wrap a model, or remove a wrapper, while another goroutine runs it.
 func Wrap(model any, pattern string, w Wrapper, options ...Option) (remove func()) {
 	s := settings{of: "Wrap", options: options}
 	if f, ok := w.(WrapperFunc); w == nil || ok && f == nil {

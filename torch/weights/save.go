@@ -53,6 +53,9 @@ func PreferNames(names ...string) Option {
 // Streamed saves tensors that need not all exist at once. Those that are passed to [Save] then give only
 // names, shapes, dtypes and ties. fetch is called for each in turn, in a scope, and returns its elements.
 // It is for safetensors.
+//
+// A stand-in that takes the memory of one element is torch.Zeros(nil, dtype).Expand(shape...). Make one for
+// each tensor, and give the same one under each name of a tied tensor.
 func Streamed(fetch func(name string) (*torch.Tensor, error)) Option {
 	return func(c *config) { c.fetch = fetch }
 }
