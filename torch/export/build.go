@@ -80,14 +80,14 @@ func buildPart(p *part, tensors tensorsByTie) any {
 func buildContents(p *part, tensors tensorsByTie) contents {
 	c := contents{part: p}
 	if p.norm != nil {
-		c.Parts = []nn.NamedModule{{Module: buildLayer(p, tensors)}}
+		c.OwnParts = []nn.NamedModule{{Module: buildLayer(p, tensors)}}
 	} else {
 		for _, s := range p.slots {
 			*c.list(s.role) = append(*c.list(s.role), torch.NamedTensor{Name: s.key, Tensor: tensors[s.tie]})
 		}
 	}
 	for _, child := range p.children {
-		c.Parts = append(c.Parts, nn.NamedModule{Name: child.name, Module: buildPart(child, tensors)})
+		c.OwnParts = append(c.OwnParts, nn.NamedModule{Name: child.name, Module: buildPart(child, tensors)})
 	}
 	return c
 }

@@ -17,6 +17,9 @@ import (
 // *nn.BatchNorm. Any other module that the graph calls takes wrappers too: their input is the first tensor that
 // it reads, and their output the last that it makes.
 //
+// The fields OwnParameters, OwnBuffers, OwnTransients and OwnParts exist for package nn to find, and are not for
+// programs. They hold only what the outermost module has itself: use nn.Parameters, nn.Buffers and nn.Modules.
+//
 // Any number of goroutines may call Forward at once, unless its graph updates buffers.
 type Model struct {
 	nn.Hooks

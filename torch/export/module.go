@@ -11,10 +11,10 @@ import (
 // contents is what any part of an exported model holds. Its fields are exported only for package nn to find.
 type contents struct {
 	nn.Mode
-	Parameters []torch.NamedTensor
-	Buffers    []torch.NamedTensor `nn:",buffer"`
-	Transients []torch.NamedTensor `nn:",buffer,nonpersistent"`
-	Parts      []nn.NamedModule
+	OwnParameters []torch.NamedTensor
+	OwnBuffers    []torch.NamedTensor `nn:",buffer"`
+	OwnTransients []torch.NamedTensor `nn:",buffer,nonpersistent"`
+	OwnParts      []nn.NamedModule
 
 	part *part `nn:"-"`
 }
@@ -29,11 +29,11 @@ func (c *contents) PythonClass() string {
 func (c *contents) list(r role) *[]torch.NamedTensor {
 	switch r {
 	case parameter:
-		return &c.Parameters
+		return &c.OwnParameters
 	case buffer:
-		return &c.Buffers
+		return &c.OwnBuffers
 	}
-	return &c.Transients
+	return &c.OwnTransients
 }
 
 // module is a part that takes wrappers.
@@ -108,7 +108,7 @@ func (b *binding) visit(p *part, found any) {
 	}
 	c := holding.own()
 	b.modes[p.index] = &c.Mode
-	parts := c.Parts
+	parts := c.OwnParts
 	if p.norm != nil && len(parts) > 0 {
 		b.visitLayer(p, parts[0].Module)
 		parts = parts[1:]
