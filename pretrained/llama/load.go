@@ -42,6 +42,7 @@ func DType(dtype torch.DType) Option { return func(o *options) { o.dtype = dtype
 
 // Deferred gives each weight its memory only when it is first needed, as nn.Defer does. Under FSDP a rank then reads
 // only the weights that its shard touches, one at a time. The files must stay as they are until the first pass has ended.
+// Those reads outlive Load's context, so cancelling that does not end them.
 func Deferred() Option { return func(o *options) { o.deferred = true } }
 
 func optionsOf(given []Option) (options, error) {

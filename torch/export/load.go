@@ -21,7 +21,7 @@ import (
 	"github.com/gallop-ml/gallop/torch/nn"
 )
 
-// An Option adjusts [Load].
+// An Option adjusts [Load] or [Inspect].
 type Option func(*config)
 
 type config struct {
@@ -35,7 +35,8 @@ type config struct {
 func Eval(location string) Option { return func(c *config) { c.eval = location } }
 
 // Deferred puts off reading each parameter until it is needed, as nn.Defer does, so that a fully sharded model
-// never exists whole. Load's context also bounds those reads, and the file must not be overwritten before them.
+// never exists whole. Those reads outlive Load's context, which bounds only Load itself. The file must not be
+// overwritten before them.
 func Deferred() Option { return func(c *config) { c.deferring = true } }
 
 // AllowOperators lets the graph call the operators in these namespaces, such as "torchvision", from libraries
@@ -62,6 +63,20 @@ func Load(ctx context.Context, location string, options ...Option) (*Model, erro
 		return nil, err
 	}
 	c := newConfig(options)
+	if !c.deferring {
+		return readModel(ctx, location, c)
+	}
+	// A file keeps the context that opened it, so this one follows ctx only until Load returns.
+	lasting, cancel := context.WithCancelCause(context.WithoutCancel(ctx))
+	detach := context.AfterFunc(ctx, func() { cancel(context.Cause(ctx)) })
+	model, err := readModel(lasting, location, c)
+	if !detach() {
+		return nil, storage.PathError("load", storage.Redact(location), context.Cause(ctx))
+	}
+	return model, err
+}
+
+func readModel(ctx context.Context, location string, c config) (*Model, error) {
 	var files []*file
 	keepOpen := false
 	defer func() {

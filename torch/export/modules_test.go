@@ -1,6 +1,7 @@
 package export_test
 
 import (
+	"context"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -132,7 +133,7 @@ func TestAHeadCanBeUntiedAndReplaced(t *testing.T) {
 	oracle.Close(t, py.Tensor("F.linear(m[0](ids), w, b)"), model.Forward(torch.Arange(4))[0].Tensor, 1e-6)
 	oracle.Close(t, py.Tensor("m(ids)"), original.Forward(torch.Arange(4))[0].Tensor, 1e-6)
 
-	model.Parts = model.Parts[1:]
+	model.OwnParts = model.OwnParts[1:]
 	assert.ErrorContains(t, torch.Try(func() { model.Forward(torch.Arange(4)) }), "no longer fit the exported graph")
 }
 
@@ -154,6 +155,18 @@ func TestDeferredParametersAreReadWhenNeeded(t *testing.T) {
 	model = py.load("m", export.Deferred())
 	require.NoError(t, nn.LoadStateDict(model, py.Dict("m.state_dict()")))
 	oracle.EqualDicts(t, py.Dict("m.state_dict()"), nn.StateDict(model))
+}
+
+func TestADeferredModelOutlivesItsContext(t *testing.T) {
+	py := inPython(t, t.TempDir(), `m, x = nn.Linear(3, 5), torch.ones(2, 3); save("m", m, x)`)
+	ctx, cancel := context.WithCancel(t.Context())
+	model, err := export.Load(ctx, py.path("m"), export.Deferred())
+	cancel()
+	require.NoError(t, err)
+	oracle.Close(t, py.Tensor("m(x)"), model.Forward(py.Tensor("x"))[0].Tensor, 1e-6)
+
+	_, err = export.Load(ctx, py.path("m"), export.Deferred())
+	assert.ErrorIs(t, err, context.Canceled, "Load itself heeds it")
 }
 
 func TestTheExamplesHeadTrainsWithItsBackbone(t *testing.T) {
