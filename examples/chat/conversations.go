@@ -110,8 +110,8 @@ func (a *assistant) readSet(ctx context.Context) (*set, error) {
 		return nil, err
 	case len(all) == 0:
 		return nil, fmt.Errorf("none of the %d conversations has an assistant's token among its first %d: check the roles, or raise --context", useless, *contextSize)
-	case slices.ContainsFunc(all, func(s data.Sequence) bool { return len(s.Tokens) > a.model.Context() }):
-		return nil, fmt.Errorf("the model takes only %d tokens: lower --context", a.model.Context())
+	case slices.ContainsFunc(all, func(s data.Sequence) bool { return len(s.Tokens) > a.model.ContextLength() }):
+		return nil, fmt.Errorf("the model takes only %d tokens: lower --context", a.model.ContextLength())
 	}
 	first := len(all) - min(500, int(*holdOut*float64(len(all))))
 	a.acc.Logger().Info("conversations", "training", first, "held_out", len(all)-first, "cut_to_context", cut, "skipped_with_no_assistant_token", useless)

@@ -144,7 +144,7 @@ func (a *assistant) answer(ctx context.Context, label string, messages []tokeniz
 	}
 	show(label)
 	defer show("\n")
-	config := llama.GenerateConfig{MaxTokens: *maxTokens, Tokenizer: a.tokenizer, Stream: func(p llama.Piece) bool { return show(p.Text) }}
+	config := llama.GenerateConfig{MaxTokens: *maxTokens, Tokenizer: a.tokenizer, Stream: func(d llama.Delta) bool { return show(d.Text) }}
 	return a.acc.Join(ctx, func() (err error) {
 		a.acc.Autocast(func() { _, err = a.model.Generate(ctx, [][]int{prompt}, config) })
 		return err

@@ -36,14 +36,14 @@ type GenerateConfig struct {
 	// Tokenizer, if set, gives completions their text, which has no special tokens.
 	Tokenizer *tokenizer.Tokenizer
 	// Stream, if set, is told of each token at once, and returns false to end that completion.
-	Stream func(Piece) bool
+	Stream func(Delta) bool
 }
 
-// Piece is what one step adds to a completion.
-type Piece struct {
+// Delta is what one step adds to a completion.
+type Delta struct {
 	Prompt int // the index of its prompt
 	Token  int
-	// Text is held back while it may be half a character or the start of a stop text. The last piece has the rest,
+	// Text is held back while it may be half a character or the start of a stop text. The last delta has the rest,
 	// unless Stream itself has ended the completion.
 	Text string
 }
@@ -113,8 +113,8 @@ func (m *Model) checkPrompts(prompts [][]int) error {
 		switch {
 		case len(prompt) == 0:
 			return fmt.Errorf("prompt %d has no tokens", i)
-		case len(prompt) >= m.Context():
-			return fmt.Errorf("prompt %d has %d tokens, which leaves no room in the model's context of %d", i, len(prompt), m.Context())
+		case len(prompt) >= m.ContextLength():
+			return fmt.Errorf("prompt %d has %d tokens, which leaves no room in the model's context of %d", i, len(prompt), m.ContextLength())
 		case slices.Min(prompt) < 0 || slices.Max(prompt) >= m.VocabularySize():
 			return fmt.Errorf("prompt %d has tokens from %d to %d, but the model knows only %d: use its own tokenizer", i, slices.Min(prompt), slices.Max(prompt), m.VocabularySize())
 		}
@@ -142,7 +142,7 @@ type row struct {
 
 func (m *Model) newGeneration(prompts [][]int, config GenerateConfig, completions []Completion) *generation {
 	layers := len(m.Decoder.Layers)
-	g := &generation{GenerateConfig: config, model: m, device: m.Decoder.Rotary.Frequencies.Device()}
+	g := &generation{GenerateConfig: config, model: m, device: m.Decoder.Rotary.FrequencyBits.Device()}
 	g.cache = &cache{keys: make(tensors, layers), values: make(tensors, layers)}
 	longest := len(slices.MaxFunc(prompts, func(a, b []int) int { return len(a) - len(b) }))
 	padding := make([]int, len(prompts))
@@ -222,16 +222,16 @@ func (g *generation) add(r *row, token int) (ended bool, err error) {
 	r.tokens = append(r.tokens, token)
 	r.Tokens = append(r.Tokens, token)
 	stopped := slices.Contains(g.StopTokens, token)
-	full := len(r.Tokens) == g.MaxTokens || len(r.tokens)-r.padding == g.model.Context()
-	piece := Piece{Prompt: r.index, Token: token}
+	full := len(r.Tokens) == g.MaxTokens || len(r.tokens)-r.padding == g.model.ContextLength()
+	delta := Delta{Prompt: r.index, Token: token}
 	if r.text != nil {
 		if !stopped {
 			err = r.text.add(token)
 		}
-		piece.Text = r.text.release(stopped || full)
+		delta.Text = r.text.release(stopped || full)
 		stopped = stopped || r.text.stopped
 	}
-	if err == nil && g.Stream != nil && !g.Stream(piece) {
+	if err == nil && g.Stream != nil && !g.Stream(delta) {
 		stopped = true
 	}
 	r.Truncated = full && !stopped

@@ -68,9 +68,9 @@ func TestEachRowStopsByItself(t *testing.T) {
 	stop := free[2][slices.IndexFunc(free[2], func(token int) bool {
 		return !slices.Contains(slices.Concat(free[0], free[1][:3], free[3][:9]), token)
 	})]
-	completions, err := model.Generate(t.Context(), prompts, llama.GenerateConfig{MaxTokens: 9, StopTokens: []int{stop}, Stream: func(p llama.Piece) bool {
-		streamed[p.Prompt] = append(streamed[p.Prompt], p.Token)
-		return p.Prompt != 1 || len(streamed[1]) < 3
+	completions, err := model.Generate(t.Context(), prompts, llama.GenerateConfig{MaxTokens: 9, StopTokens: []int{stop}, Stream: func(d llama.Delta) bool {
+		streamed[d.Prompt] = append(streamed[d.Prompt], d.Token)
+		return d.Prompt != 1 || len(streamed[1]) < 3
 	}})
 	require.NoError(t, err)
 	want := []llama.Completion{
@@ -112,7 +112,7 @@ func TestGenerationRefusesAndEnds(t *testing.T) {
 	}
 
 	ctx, cancel := context.WithCancel(t.Context())
-	completions, err := model.Generate(ctx, promptsOf(3), llama.GenerateConfig{StopTokens: []int{}, Stream: func(llama.Piece) bool {
+	completions, err := model.Generate(ctx, promptsOf(3), llama.GenerateConfig{StopTokens: []int{}, Stream: func(llama.Delta) bool {
 		cancel()
 		return true
 	}})
@@ -156,8 +156,8 @@ func TestSmolLM2(t *testing.T) {
 	// The first stop text spans tokens, and the second begins often but never comes.
 	for _, stops := range [][]string{nil, {"tal of Fr", " is not so"}} {
 		streamed := make([]string, len(prompts))
-		config := llama.GenerateConfig{MaxTokens: 32, Tokenizer: codec, StopTexts: stops, Stream: func(p llama.Piece) bool {
-			streamed[p.Prompt] += p.Text
+		config := llama.GenerateConfig{MaxTokens: 32, Tokenizer: codec, StopTexts: stops, Stream: func(d llama.Delta) bool {
+			streamed[d.Prompt] += d.Text
 			return true
 		}}
 		completions, err := model.Generate(t.Context(), prompts, config)

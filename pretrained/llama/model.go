@@ -28,7 +28,8 @@ type Decoder struct {
 	EmbedTokens *nn.Embedding
 	Layers      []*Block
 	Norm        *Norm
-	Rotary      *Rotary
+	// Rotary is exported only for package nn to find its buffer, and is not for programs.
+	Rotary *rotary
 }
 
 // build leaves the matrices unset, and draws nothing.
@@ -56,8 +57,8 @@ func build(c *config, dtype torch.DType) *Model {
 // VocabularySize returns the number of logits for each position, which may exceed the tokenizer's size.
 func (m *Model) VocabularySize() int { return m.Decoder.EmbedTokens.Weight.Size(0) }
 
-// Context returns the length of the longest sequence that the model was made for.
-func (m *Model) Context() int { return m.config.context() }
+// ContextLength returns the length of the longest sequence that the model was made for.
+func (m *Model) ContextLength() int { return m.config.context() }
 
 // Plans divides each block among the ranks of a tensor group, for parallel.Split. The group can have at most as many
 // ranks as the model has key and value heads. The embedding and the output layer stay whole.

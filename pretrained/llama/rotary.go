@@ -86,17 +86,17 @@ func (c *config) context() int {
 	return c.MaxPositions
 }
 
-// Rotary turns positions into the angles by which attention rotates its queries and keys.
-type Rotary struct {
-	// Frequencies holds the bits of float32 values. As integers they keep all their digits when nn.To narrows the model.
-	Frequencies *torch.Tensor `nn:",buffer,nonpersistent"`
+// rotary turns positions into the angles by which attention rotates its queries and keys.
+type rotary struct {
+	// FrequencyBits holds the bits of float32 values. As integers they keep all their digits when nn.To narrows the model.
+	FrequencyBits *torch.Tensor `nn:",buffer,nonpersistent"`
 
 	amplitude float64
 }
 
 // newRotary rounds as transformers does. At far positions, the last bit of a frequency shows in the logits.
-func newRotary(r rope, headSize int) *Rotary {
-	rotary := &Rotary{amplitude: 1}
+func newRotary(r rope, headSize int) *rotary {
+	made := &rotary{amplitude: 1}
 	torch.Scope(func() {
 		exponents := torch.Arange(headSize/2, torch.Float32).MulScalar(2).DivScalar(headSize)
 		periods := aten.PowScalarTensor(r.Theta, exponents)
@@ -108,11 +108,11 @@ func newRotary(r rope, headSize int) *Rotary {
 			frequencies = r.llama3(frequencies)
 		case "yarn":
 			frequencies = r.yarn(periods)
-			rotary.amplitude = r.yarnAmplitude()
+			made.amplitude = r.yarnAmplitude()
 		}
-		rotary.Frequencies = nn.NewBuffer(frequencies.ViewDType(torch.Int32))
+		made.FrequencyBits = nn.NewBuffer(frequencies.ViewDType(torch.Int32))
 	})
-	return rotary
+	return made
 }
 
 // llama3 slows the long waves by the factor, keeps the short ones, and blends those between.
@@ -153,8 +153,8 @@ func (r rope) yarnAmplitude() float64 {
 func complement(share *torch.Tensor) *torch.Tensor { return share.Neg().AddScalar(1) }
 
 // angles returns cosines and sines of shape [rows, 1, length, head size]. The first half of the sines is negated.
-func (r *Rotary) angles(positions *torch.Tensor, dtype torch.DType) (cos, sin *torch.Tensor) {
-	angles := positions.To(torch.Float32).Unsqueeze(1).Unsqueeze(3).Mul(r.Frequencies.ViewDType(torch.Float32))
+func (r *rotary) angles(positions *torch.Tensor, dtype torch.DType) (cos, sin *torch.Tensor) {
+	angles := positions.To(torch.Float32).Unsqueeze(1).Unsqueeze(3).Mul(r.FrequencyBits.ViewDType(torch.Float32))
 	cos = angles.Cos().MulScalar(r.amplitude).To(dtype)
 	sin = angles.Sin().MulScalar(r.amplitude).To(dtype)
 	return torch.Cat([]*torch.Tensor{cos, cos}, -1), torch.Cat([]*torch.Tensor{sin.Neg(), sin}, -1)
