@@ -74,7 +74,7 @@ func run(ctx context.Context, acc *gallop.Accelerator) (err error) {
 		return err
 	}
 	a := &assistant{acc: acc}
-	if a.tokenizer, err = tokenizer.Load(dir); err != nil {
+	if a.tokenizer, err = tokenizer.Load(ctx, dir); err != nil {
 		return err
 	}
 	if *showTokens {

@@ -48,7 +48,7 @@ func pretrained(t *testing.T) (string, config, *tokenizer.Tokenizer) {
 	require.NoError(t, err)
 	c, err := loadConfig(dir)
 	require.NoError(t, err)
-	codec, err := tokenizer.Load(dir)
+	codec, err := tokenizer.Load(t.Context(), dir)
 	require.NoError(t, err)
 	return dir, c, codec
 }
@@ -87,7 +87,7 @@ func TestTokensAreThoseOfTransformers(t *testing.T) {
 	var want [][]int
 	oracle.Run(t, importTransformers, oracle.Vars{"dir": dir, "texts": texts}).
 		Decode(`transformers.AutoTokenizer.from_pretrained(dir)(texts)["input_ids"]`, &want)
-	older, err := tokenizer.Load(linkFiles(t, dir, configFile, "vocab.json", "merges.txt"))
+	older, err := tokenizer.Load(t.Context(), linkFiles(t, dir, configFile, "vocab.json", "merges.txt"))
 	require.NoError(t, err)
 	defer func(size int) { pieceSize = size }(pieceSize)
 	for _, pieceSize = range []int{pieceSize, 1, 7} {

@@ -112,7 +112,7 @@ func train(ctx context.Context, acc *gallop.Accelerator, o options, dir, text st
 	if err != nil {
 		return err
 	}
-	codec, err := tokenizer.Load(dir)
+	codec, err := tokenizer.Load(ctx, dir)
 	if err != nil {
 		return err
 	}

@@ -31,7 +31,7 @@ func Example() {
 		if err != nil {
 			return err
 		}
-		codec, err := tokenizer.Load(dir)
+		codec, err := tokenizer.Load(ctx, dir)
 		if err != nil {
 			return err
 		}
@@ -90,7 +90,7 @@ func ExampleModel_Generate() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	codec, err := tokenizer.Load(dir)
+	codec, err := tokenizer.Load(ctx, dir)
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -128,7 +128,7 @@ func TestGenerationRefusesAndEnds(t *testing.T) {
 func TestSmolLM2(t *testing.T) {
 	dir, err := hub.Model(t.Context(), "HuggingFaceTB/SmolLM2-135M-Instruct", hub.Config{})
 	require.NoError(t, err)
-	codec, err := tokenizer.Load(dir)
+	codec, err := tokenizer.Load(t.Context(), dir)
 	require.NoError(t, err)
 	model := load(t, dir)
 	questions := []string{"What is the capital of France?", "Write 'good morning, my friend' in Russian and in Japanese, please.", "Count to ten."}

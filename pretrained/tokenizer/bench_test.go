@@ -84,7 +84,7 @@ func BenchmarkLongWords(b *testing.B) {
 func BenchmarkLoad(b *testing.B) {
 	dir := download(b, smolLM2)
 	for b.Loop() {
-		_, err := tokenizer.Load(dir)
+		_, err := tokenizer.Load(b.Context(), dir)
 		require.NoError(b, err)
 	}
 }

@@ -125,7 +125,7 @@ func chooseClass(f files, c *config) (string, error) {
 type unknownClass struct{ what string }
 
 func (u *unknownClass) Error() string {
-	return u.what + " is not implemented: pass tokenizer.AsWritten() to follow tokenizer.json alone, or plug in another with tokenizer.WithEngine"
+	return u.what + " is not implemented: pass tokenizer.AsWritten() to follow tokenizer.json alone, or plug in another with tokenizer.UseEngine"
 }
 
 // apply returns what the class makes of a tokenizer.json.

@@ -47,7 +47,9 @@ type Decoder struct {
 func (t *Tokenizer) NewDecoder(options ...DecodeOption) *Decoder {
 	d := &Decoder{tokenizer: t}
 	for _, option := range options {
-		option(&d.decoding)
+		if option != nil {
+			option(&d.decoding)
+		}
 	}
 	d.start()
 	return d

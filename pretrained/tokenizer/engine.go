@@ -10,7 +10,7 @@ import (
 	"github.com/gallop-ml/gallop/pretrained/tokenizer/internal/pipeline"
 )
 
-// An Engine is another library's tokenizer, for a model that [Load] refuses. Given to [WithEngine], it
+// An Engine is another library's tokenizer, for a model that [Load] refuses. Given to [UseEngine], it
 // gains chat templates and streaming. It must be safe for concurrent use.
 //
 // [Tokenizer.MarkChat] needs an [OffsetEngine].

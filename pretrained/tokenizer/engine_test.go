@@ -73,7 +73,7 @@ func (w wrapped) Decode(ids []int, skip bool) (string, error) {
 func TestAnEngineServesAModelThatLoadRefuses(t *testing.T) {
 	dir := download(t, "google-t5/t5-small")
 	engine := newPythonEngine(t, dir)
-	tok := load(t, dir, tokenizer.WithEngine(engine))
+	tok := load(t, dir, tokenizer.UseEngine(engine))
 
 	const text = "Unbelievably, Köln has rain"
 	ids := encode(t, tok, text)
@@ -87,7 +87,7 @@ func TestAnEngineServesAModelThatLoadRefuses(t *testing.T) {
 func TestAnEngineKeepsTheChatTemplate(t *testing.T) {
 	dir := download(t, smolLM2)
 	engine := newPythonEngine(t, dir)
-	own, plugged, placing := load(t, dir), load(t, dir, tokenizer.WithEngine(engine)), load(t, dir, tokenizer.WithEngine(placingEngine{engine}))
+	own, plugged, placing := load(t, dir), load(t, dir, tokenizer.UseEngine(engine)), load(t, dir, tokenizer.UseEngine(placingEngine{engine}))
 	var config tokenizer.ChatConfig
 
 	end, ok := plugged.EOS()
@@ -109,7 +109,7 @@ func TestAnEngineKeepsTheChatTemplate(t *testing.T) {
 func TestAnEnginesPiecesMakeUpItsText(t *testing.T) {
 	for name, dir := range map[string]string{"SmolLM2": download(t, smolLM2), "BERT": download(t, bert), "Llama 2": build(t, families(t), llama2)} {
 		t.Run(name, func(t *testing.T) {
-			tok := load(t, dir, tokenizer.WithEngine(wrapped{load(t, dir)}))
+			tok := load(t, dir, tokenizer.UseEngine(wrapped{load(t, dir)}))
 			for _, options := range [][]tokenizer.DecodeOption{nil, {tokenizer.SkipSpecialTokens()}} {
 				decoder := tok.NewDecoder(options...)
 				for _, text := range awkwardTexts(500, []string{"<s>", "<|im_end|>", "[SEP]"}) {
@@ -132,7 +132,7 @@ func (fickle) Decode(ids []int, _ bool) (string, error) { return string(rune('0'
 
 func TestAnEnginesFaultsAreErrors(t *testing.T) {
 	dir := folder(t, tiny("", ""))
-	tok := load(t, dir, tokenizer.WithEngine(fickle{wrapped{load(t, dir)}}))
+	tok := load(t, dir, tokenizer.UseEngine(fickle{wrapped{load(t, dir)}}))
 	_, err := tok.Encode("a")
 	assert.ErrorIs(t, err, errFickle)
 	_, err = tok.Decode([]int{3})
@@ -144,6 +144,6 @@ func TestAnEnginesFaultsAreErrors(t *testing.T) {
 	_, err = decoder.Next(0)
 	assert.ErrorContains(t, err, `the engine changed "1", which was already returned, to "2"`)
 
-	_, err = tokenizer.Load(dir, tokenizer.WithEngine(nil))
+	_, err = tokenizer.Load(t.Context(), dir, tokenizer.UseEngine(nil))
 	assert.ErrorContains(t, err, "the engine is nil")
 }

@@ -1,6 +1,7 @@
 package tokenizer_test
 
 import (
+	"context"
 	"fmt"
 	"log"
 
@@ -8,7 +9,7 @@ import (
 )
 
 func Example() {
-	tok, err := tokenizer.Load("testdata/tiny")
+	tok, err := tokenizer.Load(context.Background(), "testdata/tiny")
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -23,7 +24,7 @@ func Example() {
 
 // The ids 7 and 8 are the two bytes of "é", so the first gives no text.
 func ExampleDecoder() {
-	tok, err := tokenizer.Load("testdata/tiny")
+	tok, err := tokenizer.Load(context.Background(), "testdata/tiny")
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -41,7 +42,7 @@ func ExampleDecoder() {
 
 // Labels of -100 keep the prompt out of the loss.
 func ExampleTokenizer_MarkChat() {
-	tok, err := tokenizer.Load("testdata/tiny")
+	tok, err := tokenizer.Load(context.Background(), "testdata/tiny")
 	if err != nil {
 		log.Fatal(err)
 	}

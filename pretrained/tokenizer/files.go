@@ -3,13 +3,11 @@ package tokenizer
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io/fs"
 	"maps"
 	"os"
 	"path"
-	"path/filepath"
 	"slices"
 	"strings"
 	"unicode/utf8"
@@ -42,35 +40,70 @@ var fileNames = []string{
 // files holds the contents of a tokenizer's files by name, so that Save does not depend on the folder.
 type files map[string][]byte
 
-func readFiles(dir string) (files, error) {
-	if _, err := os.ReadDir(dir); err != nil {
-		return nil, fmt.Errorf("%w: give a model's folder, which package hub can download", err)
-	}
-	templates, err := fs.Glob(os.DirFS(dir), templateFolder+"/*.jinja")
+// fileLimit keeps a wrong file from taking all the memory. The largest real ones have tens of MiB.
+const fileLimit = 1 << 30
+
+func readFiles(ctx context.Context, location string) (files, error) {
+	folder, err := storage.Open(ctx, location)
 	if err != nil {
 		return nil, err
 	}
-	all := files{}
-	for _, name := range slices.Concat(fileNames, templates, []string{modelFile}) {
-		location := filepath.Join(dir, name)
-		if _, err := os.Lstat(location); errors.Is(err, fs.ErrNotExist) {
-			continue // but a link to nothing, as in a damaged cache, is an error
+	defer folder.Close()
+	present, err := namesIn(ctx, folder, location, "")
+	if err != nil {
+		return nil, fmt.Errorf("%w: give a model's folder, which package hub can download", err)
+	}
+	if slices.Contains(present, templateFolder) {
+		templates, err := namesIn(ctx, folder, location, templateFolder)
+		if err != nil {
+			return nil, err
 		}
-		if all[name], err = readFile(location); err != nil {
+		present = append(present, templates...)
+	}
+	all := files{}
+	for _, name := range present {
+		if !isOwnFile(name) && name != modelFile {
+			continue
+		}
+		if all[name], err = readFile(ctx, folder, name); err != nil {
 			return nil, err
 		}
 	}
 	return all, nil
 }
 
-func readFile(location string) ([]byte, error) {
-	data, err := os.ReadFile(location)
-	if err != nil || strings.HasSuffix(location, ".model") {
+func isOwnFile(name string) bool {
+	return slices.Contains(fileNames, name) || path.Dir(name) == templateFolder && path.Ext(name) == ".jinja"
+}
+
+// namesIn returns the paths, within the folder at location, of all that is directly in dir.
+func namesIn(ctx context.Context, folder storage.Folder, location, dir string) (names []string, err error) {
+	// A Folder does not list a link to nothing, which in a damaged cache must be an error.
+	if _, local := storage.LocalPath(location); local {
+		entries, err := os.ReadDir(folder.Location(dir))
+		for _, entry := range entries {
+			names = append(names, path.Join(dir, entry.Name()))
+		}
+		return names, err
+	}
+	entries, err := folder.List(ctx, dir)
+	if err == nil && dir == "" && len(entries) == 0 { // a bucket has no other sign of a missing folder
+		return nil, fs.ErrNotExist
+	}
+	for _, entry := range entries {
+		names = append(names, path.Join(dir, entry.Name))
+	}
+	return names, err
+}
+
+func readFile(ctx context.Context, folder storage.Folder, name string) ([]byte, error) {
+	data, err := storage.ReadFile(ctx, folder, name, fileLimit)
+	if err != nil || strings.HasSuffix(name, ".model") {
 		return data, err
 	}
 	data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data)
 	if err != nil || !utf8.Valid(data) {
-		return nil, fmt.Errorf("%s is not UTF-8: download it again, or convert it", filepath.Base(location))
+		return nil, fmt.Errorf("%s is not UTF-8: download it again, or convert it", path.Base(name))
 	}
 	return data, nil
 }
@@ -135,8 +168,7 @@ func (t *Tokenizer) Save(ctx context.Context, location string) (err error) {
 		}
 		for _, entry := range entries {
 			name := path.Join(dir, entry.Name)
-			read := slices.Contains(fileNames, name) || dir != "" && path.Ext(name) == ".jinja"
-			if !read || entry.IsDir || t.files.has(name) {
+			if !isOwnFile(name) || entry.IsDir || t.files.has(name) {
 				continue
 			}
 			if err := folder.Remove(ctx, name); err != nil {

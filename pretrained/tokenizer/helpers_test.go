@@ -59,7 +59,7 @@ func contents(t testing.TB, dir string, names ...string) map[string]string {
 
 func load(t testing.TB, dir string, options ...tokenizer.LoadOption) *tokenizer.Tokenizer {
 	t.Helper()
-	tok, err := tokenizer.Load(dir, options...)
+	tok, err := tokenizer.Load(t.Context(), dir, options...)
 	require.NoError(t, err)
 	return tok
 }

@@ -1,6 +1,7 @@
 package tokenizer
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/tidwall/gjson"
 
+	"github.com/gallop-ml/gallop/internal/storage"
 	"github.com/gallop-ml/gallop/pretrained/tokenizer/internal/pipeline"
 )
 
@@ -24,34 +26,36 @@ type loading struct {
 // AutoTokenizer, the model's tokenizer class replaces the file's rules for normalizing and splitting text.
 func AsWritten() LoadOption { return func(l *loading) { l.asWritten = true } }
 
-// WithEngine has another library encode and decode. The special tokens and the chat template still come
+// UseEngine has another library encode and decode. The special tokens and the chat template still come
 // from the folder.
-func WithEngine(engine Engine) LoadOption {
+func UseEngine(engine Engine) LoadOption {
 	return func(l *loading) {
 		l.plugged = true
 		l.engine = engine
 	}
 }
 
-// Load reads the tokenizer in a model's folder: tokenizer.json, or else vocab.json and merges.txt, or else
-// vocab.txt, with the settings in tokenizer_config.json and config.json.
-func Load(dir string, options ...LoadOption) (*Tokenizer, error) {
+// Load reads the tokenizer in a model's folder, which is a path or a URL: tokenizer.json, or else vocab.json
+// and merges.txt, or else vocab.txt, with the settings in tokenizer_config.json and config.json.
+func Load(ctx context.Context, location string, options ...LoadOption) (*Tokenizer, error) {
 	var l loading
 	for _, option := range options {
-		option(&l)
+		if option != nil {
+			option(&l)
+		}
 	}
-	t, err := l.load(dir)
+	t, err := l.load(ctx, location)
 	if _, ok := errors.AsType[*pipeline.Unsupported](err); ok {
-		err = fmt.Errorf("%w: plug in another tokenizer with tokenizer.WithEngine", err)
+		err = fmt.Errorf("%w: plug in another tokenizer with tokenizer.UseEngine", err)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("tokenizer: loading %s: %w", dir, err)
+		return nil, fmt.Errorf("tokenizer: loading %s: %w", storage.Redact(location), err)
 	}
 	return t, nil
 }
 
-func (l loading) load(dir string) (*Tokenizer, error) {
-	f, err := readFiles(dir)
+func (l loading) load(ctx context.Context, location string) (*Tokenizer, error) {
+	f, err := readFiles(ctx, location)
 	if err != nil {
 		return nil, err
 	}

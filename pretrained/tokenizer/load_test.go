@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gallop-ml/gallop/internal/storage"
 	"github.com/gallop-ml/gallop/pretrained/tokenizer"
 )
 
@@ -56,17 +57,17 @@ func TestWhatIsNotImplementedIsRefusedByName(t *testing.T) {
 		"tokenizer class of the model type whisper": with(tiny("", ""), "config.json", `{"model_type": "whisper"}`),
 	} {
 		t.Run(want, func(t *testing.T) {
-			tok, err := tokenizer.Load(folder(t, files))
+			tok, err := tokenizer.Load(t.Context(), folder(t, files))
 			assert.Nil(t, tok)
 			assert.ErrorContains(t, err, want)
 			assert.ErrorContains(t, err, "is not implemented")
-			assert.ErrorContains(t, err, "tokenizer.WithEngine")
+			assert.ErrorContains(t, err, "tokenizer.UseEngine")
 		})
 	}
 }
 
 func TestARealUnigramModelIsRefused(t *testing.T) {
-	_, err := tokenizer.Load(download(t, "google-t5/t5-small"))
+	_, err := tokenizer.Load(t.Context(), download(t, "google-t5/t5-small"))
 	assert.ErrorContains(t, err, "the model Unigram is not implemented")
 }
 
@@ -98,7 +99,7 @@ func TestDamagedFilesAreNamed(t *testing.T) {
 	} {
 		t.Run(want, func(t *testing.T) {
 			dir := folder(t, files)
-			tok, err := tokenizer.Load(dir)
+			tok, err := tokenizer.Load(t.Context(), dir)
 			assert.Nil(t, tok)
 			assert.ErrorContains(t, err, "tokenizer: loading "+dir)
 			assert.ErrorContains(t, err, want)
@@ -108,13 +109,13 @@ func TestDamagedFilesAreNamed(t *testing.T) {
 
 func TestAMissingFolderOrFileIsAnError(t *testing.T) {
 	dir := folder(t, tiny("", ""))
-	_, err := tokenizer.Load(filepath.Join(dir, "org/name"))
+	_, err := tokenizer.Load(t.Context(), filepath.Join(dir, "org/name"))
 	assert.ErrorIs(t, err, fs.ErrNotExist)
-	_, err = tokenizer.Load(filepath.Join(dir, "tokenizer.json"))
+	_, err = tokenizer.Load(t.Context(), filepath.Join(dir, "tokenizer.json"))
 	assert.ErrorContains(t, err, "give a model's folder")
 
 	require.NoError(t, os.Symlink("gone", filepath.Join(dir, "tokenizer_config.json")))
-	_, err = tokenizer.Load(dir)
+	_, err = tokenizer.Load(t.Context(), dir)
 	assert.ErrorContains(t, err, "tokenizer_config.json")
 }
 
@@ -162,6 +163,34 @@ func TestSaveWritesWhatTransformersLoads(t *testing.T) {
 	py := reference(t, "AutoTokenizer", saved)
 	agree(t, tok, py, 200)
 	agreeOnChat(t, tok, py, conversation, tokenizer.ChatConfig{}, "")
+}
+
+func TestLoadReadsWhatSaveWroteUnderAURL(t *testing.T) {
+	root := t.TempDir()
+	storage.Register("bucket", func(ctx context.Context, location string) (storage.Folder, error) {
+		return storage.Open(ctx, filepath.Join(root, strings.TrimPrefix(location, "bucket://")))
+	})
+	source := with(tiny("", ""), "additional_chat_templates/default.jinja", "b{{ messages[0].content }}")
+	tok := load(t, folder(t, source))
+	for _, location := range []string{"bucket://model", "file://" + t.TempDir()} {
+		require.NoError(t, tok.Save(t.Context(), location))
+		again := load(t, location)
+		assert.Equal(t, []int{2, 0}, encode(t, again, "aba"))
+		assert.Equal(t, "bHi", render(t, again, conversation[:1], tokenizer.ChatConfig{}))
+
+		_, err := tokenizer.Load(t.Context(), location+"/missing")
+		assert.ErrorIs(t, err, fs.ErrNotExist)
+		ctx, cancel := context.WithCancel(t.Context())
+		cancel()
+		_, err = tokenizer.Load(ctx, location)
+		assert.ErrorIs(t, err, context.Canceled)
+	}
+}
+
+func TestANilOptionIsSkipped(t *testing.T) {
+	tok := load(t, folder(t, tiny("", "")), nil)
+	assert.Equal(t, []int{2}, encode(t, tok, "ab", nil))
+	assert.Equal(t, "ab", decode(t, tok, []int{2}, nil))
 }
 
 func TestAFailedSaveSaysWhere(t *testing.T) {

@@ -42,7 +42,9 @@ func SpecialTokensAsText() EncodeOption { return func(e *encoding) { e.asText = 
 func (t *Tokenizer) Encode(text string, options ...EncodeOption) ([]int, error) {
 	var e encoding
 	for _, option := range options {
-		option(&e)
+		if option != nil {
+			option(&e)
+		}
 	}
 	if err := checkText(text); err != nil {
 		return nil, fmt.Errorf("tokenizer: encoding: %w", err)
