@@ -8,6 +8,8 @@ import (
 	"maps"
 	"slices"
 	"strings"
+
+	"github.com/gallop-ml/gallop/internal/unsupported"
 )
 
 // config is the part of config.json that decides the arithmetic.
@@ -81,7 +83,7 @@ func parseConfig(text []byte) (*config, error) {
 	}
 	defaults, known := families[c.Type]
 	if !known {
-		return nil, fmt.Errorf("its model_type is %q, and package llama implements only %s: %s",
+		return nil, unsupported.Errorf("its model_type is %q, and package llama implements only %s: %s",
 			c.Type, strings.Join(slices.Sorted(maps.Keys(families)), ", "), otherArchitectures)
 	}
 	c = &config{Vocabulary: 32000, Width: 4096, MLPWidth: 11008, Layers: 32, Heads: 32, MaxPositions: 2048, Activation: "silu", Epsilon: 1e-6, InitialStd: 0.02}
@@ -131,14 +133,14 @@ func (c *config) checkSizes() error {
 }
 
 func unimplemented(setting string, value any) error {
-	return fmt.Errorf("its %s is %v, which package llama does not implement: %s", setting, value, otherArchitectures)
+	return unsupported.Errorf("its %s is %v, which package llama does not implement: %s", setting, value, otherArchitectures)
 }
 
 func (c *config) checkImplemented() error {
 	predictsTokens := func(class string) bool { return strings.HasSuffix(class, "ForCausalLM") }
 	switch {
 	case c.Quantization != nil:
-		return errors.New("it has a quantization_config, and package llama does not implement quantised weights: use the model that this one was made from")
+		return unsupported.Errorf("it has a quantization_config, and package llama does not implement quantised weights: use the model that this one was made from")
 	case len(c.Architectures) > 0 && !slices.ContainsFunc(c.Architectures, predictsTokens):
 		return unimplemented("architectures", c.Architectures)
 	case c.CustomCode["AutoModelForCausalLM"] != nil:

@@ -9,6 +9,6 @@
 //	answers, err := model.Generate(ctx, prompts, llama.GenerateConfig{MaxTokens: 100})
 //	err = model.Save(ctx, acc, "tuned")
 //
-// A setting in config.json that this package does not implement is an error. For another architecture, use
-// package torch/export.
+// A setting in config.json that this package does not implement is an error that matches
+// [errors.ErrUnsupported]. For another architecture, use package torch/export.
 package llama

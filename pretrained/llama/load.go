@@ -16,6 +16,7 @@ import (
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/internal/placement"
 	"github.com/gallop-ml/gallop/internal/storage"
+	"github.com/gallop-ml/gallop/internal/unsupported"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 	"github.com/gallop-ml/gallop/torch/weights"
@@ -187,7 +188,7 @@ func (s *source) attach(ctx context.Context, m *Model) error {
 			continue
 		}
 		if !isOrdinaryFloat(t.DType) {
-			return fmt.Errorf("%s is %v, and package llama does not implement quantised weights", t.Name, t.DType)
+			return unsupported.Errorf("%s is %v, and package llama does not implement quantised weights", t.Name, t.DType)
 		}
 		param := own[t.Name]
 		rehearsal[t.Name] = placement.Rehearsal(param, t.DType, t.Shape)

@@ -1,8 +1,10 @@
 package llama_test
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"strings"
 	"testing"
@@ -48,7 +50,9 @@ func TestWhatIsNotImplementedIsRefusedByName(t *testing.T) {
 		`"rope_parameters": {"full_attention": {"rope_theta": 100}}`: "full_attention",
 	} {
 		_, err := llama.New(tiny(t, changes))
-		assert.ErrorContains(t, err, message, changes)
+		require.ErrorContains(t, err, message, changes)
+		unimplemented := regexp.MustCompile("implement|unknown field").MatchString(err.Error())
+		assert.Equal(t, unimplemented, errors.Is(err, errors.ErrUnsupported), changes)
 	}
 	_, err := llama.New(tiny(t, ""), llama.DType(torch.Int8))
 	assert.ErrorContains(t, err, "cannot be int8")
@@ -84,6 +88,7 @@ func TestFoldersAsPeopleHaveThem(t *testing.T) {
 			if c.message != "" {
 				assert.ErrorContains(t, err, c.message, name)
 				assert.ErrorContains(t, err, dir, name)
+				assert.Equal(t, name == "integers", errors.Is(err, errors.ErrUnsupported), name)
 				continue
 			}
 			require.NoError(t, err, name)

@@ -4,9 +4,11 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"math"
 
+	"github.com/gallop-ml/gallop/internal/unsupported"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/aten"
 	"github.com/gallop-ml/gallop/torch/nn"
@@ -60,11 +62,14 @@ func (c *config) resolveRotary() error {
 	if r.Type == "yarn" {
 		r.Factor = cmp.Or(r.Factor, float64(c.MaxPositions)/r.Original)
 	}
+	_, mistyped := errors.AsType[*json.UnmarshalTypeError](err)
 	switch {
 	case r.Type != "default" && r.Type != "linear" && r.Type != "llama3" && r.Type != "yarn":
 		return unimplemented("rope_type", r.Type)
-	case err != nil:
+	case mistyped:
 		return fmt.Errorf("its settings of rotary positions: %w", err)
+	case err != nil: // an unknown setting
+		return unsupported.Errorf("its settings of rotary positions: %w", err)
 	case r.Partial != 1:
 		return unimplemented("partial_rotary_factor", r.Partial)
 	case r.Theta <= 1 || r.Original < 1:

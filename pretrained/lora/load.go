@@ -13,13 +13,15 @@ import (
 	"github.com/gallop-ml/gallop/internal/modeldir"
 	"github.com/gallop-ml/gallop/internal/placement"
 	"github.com/gallop-ml/gallop/internal/storage"
+	"github.com/gallop-ml/gallop/internal/unsupported"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 	"github.com/gallop-ml/gallop/torch/weights"
 )
 
 // Load is [Add] for an adapter that peft or [Adapter.Save] has written to a folder, at a path or a URL. It can be
-// trained further. A variant of LoRA that this package does not implement, such as DoRA, is an error.
+// trained further. A variant of LoRA that this package does not implement, such as DoRA, is an error that
+// matches [errors.ErrUnsupported].
 func Load(ctx context.Context, location string, model any) (*Adapter, error) {
 	text, path, err := modeldir.ReadSettings(ctx, location, configFile)
 	if err != nil {
@@ -87,7 +89,7 @@ func storedSites(model any, stored map[string]*torch.Tensor, settings peftSettin
 		}
 		layer, ok := module.(*nn.Linear)
 		if !ok {
-			return nil, fmt.Errorf("it adapts %q, a %T, and package lora adapts only an *nn.Linear", path, module)
+			return nil, unsupported.Errorf("it adapts %q, a %T, and package lora adapts only an *nn.Linear", path, module)
 		}
 		if down == nil || up == nil || down.Dim() != 2 {
 			return nil, fmt.Errorf("it does not have both matrices for %q", path)
@@ -116,7 +118,7 @@ func otherTensors(model any, stored map[string]*torch.Tensor, sites []*site) (ma
 		t := own[key]
 		switch {
 		case strings.Contains(key, ".lora_embedding_"):
-			return nil, fmt.Errorf("it adapts the embedding %q, and package lora adapts only an *nn.Linear", parentOf(key))
+			return nil, unsupported.Errorf("it adapts the embedding %q, and package lora adapts only an *nn.Linear", parentOf(key))
 		case t == nil:
 			return nil, fmt.Errorf("%s: it has %q, which fits nothing in this one", otherBase, key)
 		case placement.Rehearsal(t, left[key].DType(), left[key].Shape()) != t:

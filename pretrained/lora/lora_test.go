@@ -2,8 +2,10 @@ package lora_test
 
 import (
 	"encoding/json"
+	"errors"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"testing"
 
@@ -212,6 +214,8 @@ func TestAnAdapterThatDoesNotFitLeavesTheModelAsItWas(t *testing.T) {
 		before := nn.Clone(model)
 		_, err = lora.Load(t.Context(), dir, model)
 		assert.ErrorContains(t, err, message)
+		variant := regexp.MustCompile("use_dora|variant|peft_type|bias|init_lora_weights").MatchString(message)
+		assert.Equal(t, variant, errors.Is(err, errors.ErrUnsupported), message)
 		oracle.EqualDicts(t, nn.StateDict(before), nn.StateDict(model))
 		assert.Equal(t, 1.0, nn.CountParameters(model).Share())
 	}

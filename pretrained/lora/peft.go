@@ -9,6 +9,8 @@ import (
 	"strings"
 
 	"github.com/tidwall/gjson"
+
+	"github.com/gallop-ml/gallop/internal/unsupported"
 )
 
 // peftSettings is an adapter_config.json.
@@ -45,15 +47,15 @@ func parsePeftConfig(text []byte) (s peftSettings, err error) {
 	}
 	switch {
 	case file.Type != "LORA":
-		return s, fmt.Errorf("its peft_type is %q, and package lora implements only LORA", file.Type)
+		return s, unsupported.Errorf("its peft_type is %q, and package lora implements only LORA", file.Type)
 	case file.Bias != "none":
-		return s, fmt.Errorf("its bias is %q, which package lora does not implement", file.Bias)
+		return s, unsupported.Errorf("its bias is %q, which package lora does not implement", file.Bias)
 	case !slices.Contains(plainStarts, file.Start):
-		return s, fmt.Errorf("its init_lora_weights is %v, which changes the base's weights too: have peft save it as a plain LoRA", file.Start)
+		return s, unsupported.Errorf("its init_lora_weights is %v, which changes the base's weights too: have peft save it as a plain LoRA", file.Start)
 	}
 	for key, value := range gjson.ParseBytes(text).ForEach {
 		if !slices.Contains(understood, key.Str) && isSet(value) {
-			return s, fmt.Errorf("its %s is %s, which package lora does not implement", key.Str, value.Get("@ugly").Raw)
+			return s, unsupported.Errorf("its %s is %s, which package lora does not implement", key.Str, value.Get("@ugly").Raw)
 		}
 	}
 	s.Config = Config{Rank: file.Rank, Alpha: file.Alpha, Dropout: file.Dropout, RankStabilized: file.Stabilized, BaseModel: file.BaseModel, TaskType: file.TaskType}

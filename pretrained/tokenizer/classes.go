@@ -128,6 +128,8 @@ func (u *unknownClass) Error() string {
 	return u.what + " is not implemented: pass tokenizer.AsWritten() to follow tokenizer.json alone, or plug in another with tokenizer.UseEngine"
 }
 
+func (*unknownClass) Unwrap() error { return errors.ErrUnsupported }
+
 // apply returns what the class makes of a tokenizer.json.
 func (k class) apply(name string, written *pipeline.Spec, c *config) (*pipeline.Spec, error) {
 	// transformers goes on, and its ids then mean nothing to the model.

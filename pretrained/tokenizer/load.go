@@ -37,6 +37,7 @@ func UseEngine(engine Engine) LoadOption {
 
 // Load reads the tokenizer in a model's folder, which is a path or a URL: tokenizer.json, or else vocab.json
 // and merges.txt, or else vocab.txt, with the settings in tokenizer_config.json and config.json.
+// The error for what is not implemented matches [errors.ErrUnsupported].
 func Load(ctx context.Context, location string, options ...LoadOption) (*Tokenizer, error) {
 	var l loading
 	for _, option := range options {

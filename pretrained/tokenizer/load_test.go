@@ -2,6 +2,7 @@ package tokenizer_test
 
 import (
 	"context"
+	"errors"
 	"io/fs"
 	"maps"
 	"os"
@@ -61,6 +62,7 @@ func TestWhatIsNotImplementedIsRefusedByName(t *testing.T) {
 			assert.Nil(t, tok)
 			assert.ErrorContains(t, err, want)
 			assert.ErrorContains(t, err, "is not implemented")
+			assert.ErrorIs(t, err, errors.ErrUnsupported)
 			assert.ErrorContains(t, err, "tokenizer.UseEngine")
 		})
 	}
@@ -102,6 +104,7 @@ func TestDamagedFilesAreNamed(t *testing.T) {
 			tok, err := tokenizer.Load(t.Context(), dir)
 			assert.Nil(t, tok)
 			assert.ErrorContains(t, err, "tokenizer: loading "+dir)
+			assert.NotErrorIs(t, err, errors.ErrUnsupported)
 			assert.ErrorContains(t, err, want)
 		})
 	}

@@ -4,6 +4,7 @@ import (
 	"archive/zip"
 	"bytes"
 	"context"
+	"errors"
 	"io"
 	"io/fs"
 	"os"
@@ -169,6 +170,7 @@ func TestLoadingNamesAllThatCannotRun(t *testing.T) {
 		save("m", Net(3, 2), torch.ones(4, 3), shapes=[rows])`)
 	_, err := export.Load(t.Context(), py.path("m"))
 	require.ErrorIs(t, err, weights.ErrUnsupported)
+	assert.ErrorIs(t, err, errors.ErrUnsupported)
 	assert.Regexp(t, `higher_order::while_loop: .* only cond .*\n\tmine::twice: .* defined in Python, export .*"mine"\)$`, err.Error())
 	_, err = export.Load(t.Context(), py.path("m"), export.AllowOperators("mine"))
 	assert.ErrorContains(t, err, "mine::twice: no loaded library defines it")

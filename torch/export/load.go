@@ -17,6 +17,7 @@ import (
 	"github.com/gallop-ml/gallop/internal/pt2"
 	"github.com/gallop-ml/gallop/internal/storage"
 	"github.com/gallop-ml/gallop/internal/tensorfile"
+	"github.com/gallop-ml/gallop/internal/unsupported"
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 )
@@ -58,6 +59,7 @@ func newConfig(options []Option) (c config) {
 //
 // Nothing in the file is run as code, and its graph may call only operators that compute. If it has others, the
 // error lists them all. A file that is refused gives weights.ErrDamaged, weights.ErrUnsupported or weights.ErrLimit.
+// The error for a graph that cannot run also matches [errors.ErrUnsupported].
 func Load(ctx context.Context, location string, options ...Option) (*Model, error) {
 	if err := native.Load(); err != nil {
 		return nil, err
@@ -215,5 +217,5 @@ func cannotRun(problems []string) error {
 	if len(problems) > shown {
 		problems = append(problems[:shown:shown], fmt.Sprintf("and %d more, which gallop inspect lists", len(problems)-shown))
 	}
-	return tensorfile.Unsupported("its graph cannot run:\n\t%s", strings.Join(problems, "\n\t"))
+	return unsupported.Errorf("%w: its graph cannot run:\n\t%s", tensorfile.ErrUnsupported, strings.Join(problems, "\n\t"))
 }

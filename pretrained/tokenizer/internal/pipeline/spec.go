@@ -3,6 +3,7 @@ package pipeline
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"strings"
 
@@ -73,6 +74,8 @@ func Parse(data []byte) (*Spec, error) {
 type Unsupported struct{ Part string }
 
 func (u *Unsupported) Error() string { return u.Part + " is not implemented" }
+
+func (*Unsupported) Unwrap() error { return errors.ErrUnsupported }
 
 // settings decodes JSON, and refuses a key that target lacks, since it might change the ids.
 func settings(data []byte, target any) error {
