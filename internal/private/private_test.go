@@ -23,3 +23,14 @@ func TestATypeThatEmbedsStandardHasGivenParameters(t *testing.T) {
 func TestAProgramWithoutPackageExportHasNoArchives(t *testing.T) {
 	assert.Nil(t, private.ArchiveOf(nn.NewLinear(2, 2)))
 }
+
+func TestStepOrUndoStepsOnlyWithoutASkip(t *testing.T) {
+	layer := nn.NewLinear(2, 2)
+	opt := optim.NewSGD(nn.Parameters(layer), 0.1)
+	layer.Weight.Sum().Backward()
+	before := layer.Weight.Detach().Clone()
+	for _, skip := range []bool{true, false} {
+		private.StepOrUndo(opt, torch.FromScalar(skip))
+		assert.Equal(t, skip, layer.Weight.Equal(before))
+	}
+}
