@@ -9,7 +9,8 @@ project(gallop_shim LANGUAGES CXX)
 
 set(LIBTORCH "" CACHE PATH "A conda environment, an unpacked libtorch, or a wheel's torch folder")
 option(GALLOP_WERROR "Treat warnings as errors" OFF)
-option(GALLOP_BATCHES "Compile each folder as one file. Off, each file must compile alone" ON)
+option(GALLOP_BATCHES "Compile many files as one. Off, each file must compile alone" ON)
+option(GALLOP_FOLDER_BATCHES "Make each folder a batch, which is quicker to build again" OFF)
 
 if(NOT EXISTS "${LIBTORCH}/include/ATen/ATen.h" OR NOT EXISTS "${LIBTORCH}/lib/libtorch_cpu.so")
   message(FATAL_ERROR "LIBTORCH=${LIBTORCH} lacks include/ATen/ATen.h or lib/libtorch_cpu.so")
@@ -30,22 +31,10 @@ string(SHA256 hash "${listing}")
 string(SUBSTRING "${hash}" 0 16 hash)
 file(CONFIGURE OUTPUT source_hash.cpp CONTENT "extern const char kSourceHash[] = \"${hash}\";\n")
 
-file(GLOB sources CONFIGURE_DEPENDS src/*/*.cpp)
-add_library(gallop SHARED ${sources} "${CMAKE_CURRENT_BINARY_DIR}/source_hash.cpp")
-
-# libtorch's headers take far longer to compile than these files, so each folder is one batch. A name
-# that is private to one file must therefore be unique in its folder. compat/ has only headers, and
-# costs no batch.
-foreach(source IN LISTS sources)
-  get_filename_component(folder "${source}" DIRECTORY)
-  get_filename_component(batch "${folder}" NAME)
-  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${batch})
-endforeach()
-
 # simd/ compiles the same kernels for several kinds of processor, of which the shim calls only those
 # that it finds it can run. The emulated ones serve tests, and optimising them would take long.
-file(GLOB simd src/simd/*.cpp)
-set_source_files_properties(${simd} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+file(GLOB simd CONFIGURE_DEPENDS src/simd/*.cpp)
+set_source_files_properties(${simd} PROPERTIES
   COMPILE_FLAGS "-ffp-contract=fast -fno-math-errno -Wno-psabi")
 set_source_files_properties(src/simd/emulated.cpp PROPERTIES COMPILE_OPTIONS -O0)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -57,9 +46,38 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endforeach()
 endif()
 
+# libtorch's headers take far longer to compile than the other files, so those go in two batches of
+# about equal work. Each folder is a namespace, so a name that is private to one file must be unique
+# only in its folder.
+file(GLOB sources CONFIGURE_DEPENDS src/*/*.cpp)
+list(REMOVE_ITEM sources ${simd})
+if(GALLOP_BATCHES)
+  set(batches "")
+  foreach(source IN LISTS sources)
+    get_filename_component(folder "${source}" DIRECTORY)
+    get_filename_component(folder "${folder}" NAME)
+    if(GALLOP_FOLDER_BATCHES)
+      set(batch ${folder})
+    elseif(folder MATCHES "^(cuda|dist|fsdp|lazy|parallel)$")
+      set(batch distributed)
+    else()
+      set(batch tensors)
+    endif()
+    get_filename_component(name "${source}" NAME)
+    string(APPEND includes_${batch} "#include \"${folder}/${name}\"\n")
+    list(APPEND batches ${batch})
+  endforeach()
+  list(REMOVE_DUPLICATES batches)
+  set(sources "")
+  foreach(batch IN LISTS batches)
+    file(CONFIGURE OUTPUT ${batch}.cpp CONTENT "${includes_${batch}}")
+    list(APPEND sources "${CMAKE_CURRENT_BINARY_DIR}/${batch}.cpp")
+  endforeach()
+endif()
+
+# The small files come first: set-up times one of them to tell how long the rest will take.
+add_library(gallop SHARED ${simd} "${CMAKE_CURRENT_BINARY_DIR}/source_hash.cpp" ${sources})
 set_target_properties(gallop PROPERTIES
-  UNITY_BUILD ${GALLOP_BATCHES}
-  UNITY_BUILD_MODE GROUP
   CXX_STANDARD 20
   CXX_STANDARD_REQUIRED ON
   CXX_SCAN_FOR_MODULES OFF

@@ -16,7 +16,7 @@ import (
 const (
 	// strictMark says that a build had no warnings.
 	strictMark = "strict"
-	// maxJobs bounds the memory of a build, at about a gigabyte a compiler.
+	// maxJobs bounds the memory of a build, in which a compiler takes up to two gigabytes.
 	maxJobs = 8
 )
 
@@ -57,6 +57,7 @@ func (in *installer) compile(ctx context.Context, lib libtorch) (library string,
 	}
 	configure := append([]string{
 		tools.cmake, "-S", source, "-B", binary, "-DLIBTORCH=" + lib.dir, "-DGALLOP_WERROR=" + strconv.FormatBool(in.Strict),
+		"-DCMAKE_EXPORT_COMPILE_COMMANDS=ON",
 	}, tools.generator...)
 	if err := in.run(ctx, "Configuring the runtime", nil, configure...); err != nil {
 		return "", err
@@ -65,7 +66,8 @@ func (in *installer) compile(ctx context.Context, lib libtorch) (library string,
 	if os.Getenv("CMAKE_BUILD_PARALLEL_LEVEL") == "" {
 		build = append(build, "--parallel", strconv.Itoa(min(runtime.GOMAXPROCS(0), maxJobs)))
 	}
-	if err := in.run(ctx, "Compiling the runtime, which takes a few minutes", nil, build...); err != nil {
+	compiling := step{title: "Compiling the runtime, which takes a minute or two", argv: build, status: compilation(binary, time.Now())}
+	if err := in.runStep(ctx, compiling); err != nil {
 		return "", err
 	}
 	return filepath.Join(binary, home.Library), nil

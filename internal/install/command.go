@@ -12,24 +12,33 @@ import (
 	"sync"
 	"syscall"
 	"time"
-
-	"golang.org/x/term"
 )
 
-// run runs one step. Its output goes to the log, and its latest line to the progress display.
-func (in *installer) run(ctx context.Context, title string, env []string, argv ...string) (err error) {
+// A step is one command of set-up. Its output goes to the log.
+type step struct {
+	title     string
+	env, argv []string
+	status    func() string // for the progress display, which without it shows the latest line of output
+}
+
+func (in *installer) run(ctx context.Context, title string, env []string, argv ...string) error {
+	return in.runStep(ctx, step{title: title, env: env, argv: argv})
+}
+
+func (in *installer) runStep(ctx context.Context, s step) (err error) {
+	argv := s.argv
 	if in.log == nil {
 		if in.log, err = os.Create(in.path("setup.log")); err != nil {
 			return err
 		}
 	}
-	in.say("%s", title)
+	in.say("%s", s.title)
 	fmt.Fprintf(in.log, "$ %s\n", strings.Join(argv, " "))
 
 	var recent recentOutput
 	cmd := exec.CommandContext(ctx, argv[0], argv[1:]...)
 	// /tmp is often too small for the wheels.
-	cmd.Env = append(append(os.Environ(), "TMPDIR="+in.scratch("tmp")), env...)
+	cmd.Env = append(append(os.Environ(), "TMPDIR="+in.scratch("tmp")), s.env...)
 	cmd.Stdout = io.MultiWriter(&recent, in.log)
 	cmd.Stderr = cmd.Stdout
 	// Should this process be killed, the next set-up must still wait for the step to end.
@@ -38,7 +47,10 @@ func (in *installer) run(ctx context.Context, title string, env []string, argv .
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
 	cmd.WaitDelay = 2 * time.Second
 
-	stop := showProgress(in.Progress, recent.lastLine)
+	if s.status == nil {
+		s.status = recent.lastLine
+	}
+	stop := showProgress(in.Progress, s.status)
 	err = cmd.Run()
 	stop()
 	switch {
@@ -74,36 +86,4 @@ func (r *recentOutput) lines(n int) []string {
 
 func (r *recentOutput) lastLine() string {
 	return strings.Join(strings.Fields(strings.Join(r.lines(1), "")), " ")
-}
-
-// showProgress shows the time taken and a status until stop is called: redrawn in place on a
-// terminal, else as an occasional line.
-func showProgress(w io.Writer, status func() string) (stop func()) {
-	period, width := 15*time.Second, 120
-	format, last := "%.*s\n", ""
-	if f, ok := w.(*os.File); ok {
-		if columns, _, err := term.GetSize(int(f.Fd())); err == nil && columns > 1 {
-			period = 200 * time.Millisecond
-			width = columns - 1
-			format = "\r\x1b[K%.*s"
-			last = "\r\x1b[K"
-		}
-	}
-	done := make(chan struct{})
-	var display sync.WaitGroup
-	display.Go(func() {
-		for start := time.Now(); ; {
-			select {
-			case <-done:
-				fmt.Fprint(w, last)
-				return
-			case <-time.After(period):
-				fmt.Fprintf(w, format, width, fmt.Sprintf("  %6s  %s", time.Since(start).Round(time.Second), status()))
-			}
-		}
-	})
-	return func() {
-		close(done)
-		display.Wait()
-	}
 }

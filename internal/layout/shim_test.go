@@ -28,7 +28,7 @@ func eachShimFile(t *testing.T, check func(folder, name, code string)) {
 	}))
 }
 
-// The build takes only src/*/*.cpp, and makes a batch of each folder.
+// The build takes only src/*/*.cpp, and compiles several folders as one file.
 func TestEachFolderOfTheShimIsOneNamespace(t *testing.T) {
 	opened := regexp.MustCompile(`namespace gallop::([\w:]+) \{`)
 	eachShimFile(t, func(folder, name, code string) {
