@@ -11,28 +11,30 @@ import (
 	"slices"
 	"strings"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
 	"github.com/gallop-ml/gallop"
 	"github.com/gallop-ml/gallop/internal/comm"
+	"github.com/gallop-ml/gallop/internal/modeldir/pyjson"
 	"github.com/gallop-ml/gallop/internal/storage"
 	"github.com/gallop-ml/gallop/torch/weights"
 )
 
 const settingsLimit = 16 << 20
 
-// ReadSettings returns a JSON file of the folder as UTF-8, and its location for messages.
+// ReadSettings returns a JSON file of the folder as standard JSON, and its location for messages.
 func ReadSettings(ctx context.Context, location, name string) (text []byte, path string, err error) {
 	folder, err := storage.Open(ctx, location)
 	if err != nil {
 		return nil, "", err
 	}
 	defer folder.Close()
-	if text, err = storage.ReadFile(ctx, folder, name, settingsLimit); err == nil {
-		text, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), text)
+	path = storage.Redact(folder.Location(name))
+	if text, err = storage.ReadFile(ctx, folder, name, settingsLimit); err != nil {
+		return nil, path, err
 	}
-	return text, storage.Redact(folder.Location(name)), err
+	if text, err = pyjson.Standard(text); err != nil {
+		return nil, path, fmt.Errorf("%s: %w", path, err)
+	}
+	return text, path, nil
 }
 
 // The files that make a folder a model's or an adapter's.

@@ -13,6 +13,7 @@ import (
 	"github.com/gallop-ml/gallop/internal/attempt"
 	"github.com/gallop-ml/gallop/internal/deferred"
 	"github.com/gallop-ml/gallop/internal/modeldir"
+	"github.com/gallop-ml/gallop/internal/modeldir/pyjson"
 	"github.com/gallop-ml/gallop/internal/native"
 	"github.com/gallop-ml/gallop/internal/placement"
 	"github.com/gallop-ml/gallop/internal/storage"
@@ -69,7 +70,10 @@ func New(config []byte, options ...Option) (*Model, error) {
 	if err != nil {
 		return nil, err
 	}
-	m, err := newDeferred(config, o.dtype)
+	var m *Model
+	if config, err = pyjson.Standard(config); err == nil {
+		m, err = newDeferred(config, o.dtype)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("llama: the configuration: %w", err)
 	}

@@ -159,3 +159,19 @@ func TestSavingIntoAFolderThatIsInUse(t *testing.T) {
 	require.NoError(t, adapter.Merge())
 	assert.ErrorContains(t, model.Save(t.Context(), nil, adapterDir), "cannot share a folder")
 }
+
+func TestAConfigurationAsPeopleSaveIt(t *testing.T) {
+	model, err := llama.New(append([]byte("\ufeff"), tiny(t, "")...))
+	require.NoError(t, err)
+	assert.Equal(t, vocabulary, model.VocabularySize())
+	for config, want := range map[string]string{
+		"{\n\"model_type\": \"llama\",\n}":                             "in line 3",
+		`{"model_type": "mamba2", "time_step_limit": [0.0, Infinity]}`: `model_type is "mamba2"`,
+	} {
+		path := filepath.Join(t.TempDir(), "config.json")
+		require.NoError(t, os.WriteFile(path, []byte(config), 0o644))
+		_, err := llama.Load(t.Context(), filepath.Dir(path))
+		assert.ErrorContains(t, err, path)
+		assert.ErrorContains(t, err, want)
+	}
+}

@@ -1,6 +1,7 @@
 package tokenizer
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -15,6 +16,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
+	"github.com/gallop-ml/gallop/internal/modeldir/pyjson"
 	"github.com/gallop-ml/gallop/internal/storage"
 )
 
@@ -105,6 +107,9 @@ func readFile(ctx context.Context, folder storage.Folder, name string) ([]byte, 
 	if err != nil || !utf8.Valid(data) {
 		return nil, fmt.Errorf("%s is not UTF-8: download it again, or convert it", path.Base(name))
 	}
+	if bytes.HasPrefix(data, []byte("version https://git-lfs")) {
+		return nil, fmt.Errorf(`%s is a Git LFS pointer: run "git lfs pull" in its repository`, path.Base(name))
+	}
 	return data, nil
 }
 
@@ -123,7 +128,11 @@ func (f files) decode(name string, target any) error {
 	if !f.has(name) {
 		return nil
 	}
-	if err := json.Unmarshal(f[name], target); err != nil {
+	text, err := pyjson.Standard(f[name])
+	if err == nil {
+		err = json.Unmarshal(text, target)
+	}
+	if err != nil {
 		return fmt.Errorf("%s: %w", name, err)
 	}
 	return nil

@@ -153,7 +153,7 @@ func readSpec(f files) (*pipeline.Spec, error) {
 	switch {
 	case f.has(specFile):
 		if !gjson.ValidBytes(f[specFile]) {
-			return nil, fmt.Errorf("%w: it may be cut short, or a Git LFS pointer; download it again", f.decode(specFile, new(any)))
+			return nil, fmt.Errorf("%w: mend it, or download it again", f.decode(specFile, new(any)))
 		}
 		spec, err := pipeline.Parse(f[specFile])
 		if err != nil {

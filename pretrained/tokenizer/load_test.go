@@ -94,6 +94,8 @@ func TestDamagedFilesAreNamed(t *testing.T) {
 		"special_tokens_map.json: unexpected end": with(good, "special_tokens_map.json", ""),
 		"config.json: unexpected end":             with(good, "config.json", "{"),
 		"merges.txt, line 3":                      with(two, "merges.txt", two["merges.txt"]+"ab\n"),
+		"vocab.txt is a Git LFS pointer":          {"vocab.txt": "version https://git-lfs.github.com/spec/v1\n"},
+		"in line 3, near":                         with(good, "tokenizer_config.json", "{\n\"legacy\": true,\n}"),
 		"merges.txt has no merges":                with(two, "merges.txt", ""),
 		"needs its class":                         {"vocab.txt": "[UNK]\na\n"},
 		"than its class, BertTokenizer":           with(good, "config.json", `{"model_type": "bert"}`),
@@ -141,6 +143,22 @@ func TestFilesFromWindowsGiveTheSameIDs(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestSettingsMayHoldPythonsInfinity(t *testing.T) {
+	files := with(tiny("", ""), "config.json", `{"time_step_limit": [0.0, Infinity]}`)
+	tok := load(t, folder(t, with(files, "tokenizer_config.json", `{"model_max_length": Infinity, "eos_token": "b"}`)))
+	saved := t.TempDir()
+	require.NoError(t, tok.Save(t.Context(), saved))
+	for _, tok := range []*tokenizer.Tokenizer{tok, load(t, saved)} {
+		end, _ := tok.EOS()
+		assert.Equal(t, 1, end)
+	}
+}
+
+func TestAnEmptyTemplateIsNamed(t *testing.T) {
+	_, err := load(t, folder(t, with(tiny("", ""), "chat_template.jinja", ""))).RenderChat(conversation, tokenizer.ChatConfig{})
+	assert.ErrorContains(t, err, `chat template "default" is empty`)
 }
 
 func TestSaveWritesWhatTransformersLoads(t *testing.T) {

@@ -72,9 +72,12 @@ func (t *templates) source(config ChatConfig) (string, error) {
 	default:
 		name = defaultTemplate
 	}
+	source, named := t.sources[name]
 	switch {
-	case t.sources[name] != "":
-		return t.sources[name], nil
+	case source != "":
+		return source, nil
+	case named:
+		return "", fmt.Errorf("the model's chat template %q is empty: download it again, or set ChatConfig.Template to a template's source", name)
 	case strings.Contains(name, "{{") || strings.Contains(name, "{%"):
 		return name, nil
 	case len(t.sources) == 0 && config.Template == "":
