@@ -64,10 +64,16 @@ const addTags = "Mark the assistant's text in the template with {% generation %}
 // otherNames are what data sets call the assistant. Taking those turns for the user's would train on nothing.
 var otherNames = []string{"assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai"}
 
+// meansAssistant sees through letter case, and the spaces or colon that splitting a transcript leaves.
+func meansAssistant(role string) bool {
+	name := strings.TrimFunc(role, func(r rune) bool { return unicode.IsSpace(r) || unicode.IsPunct(r) })
+	return slices.Contains(otherNames, strings.ToLower(name))
+}
+
 func findTurns(r *renderer, out rendering, endTokens *tokenSet) (spans []Span, err error) {
 	f := turnFinder{rendering: out, r: r, anchors: out.anchors(), endTokens: endTokens, answers: map[question]int{}}
 	for i := range r.messages {
-		if role := f.role(i); role == "" || (role != "assistant" && slices.Contains(otherNames, strings.ToLower(role))) {
+		if role := f.role(i); role == "" || (role != "assistant" && meansAssistant(role)) {
 			return nil, fmt.Errorf(`message %d has the role %q: give each message a role, and the assistant's the role "assistant"`, i, role)
 		}
 	}

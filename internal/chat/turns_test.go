@@ -147,6 +147,8 @@ func TestAssistantSpansFailWhereTheyCannotBeRight(t *testing.T) {
 	long := conversation(user("a"), assistant("b"), user("c"), assistant("d"))
 	for want, j := range map[string]job{
 		`message 1 has the role "gpt"`: {headers, conversation(user("a"), message("gpt", "b"))},
+		`has the role "assistant "`:    {headers, conversation(user("a"), message("assistant ", "b"))},
+		`has the role "Assistant:"`:    {headers, conversation(user("a"), message("Assistant:", "b"))},
 		`message 0 has the role ""`:    {`{{ messages }}`, conversation([]byte(`{"from": "human", "value": "a"}`))},
 		"content in order":             {`{% for m in messages|reverse %}` + otherTurn + `{% endfor %}`, long},
 		"does not write its content":   {eachMessage(`{{ m.content if m.content != 'd' }}</s>`, otherTurn), long},
