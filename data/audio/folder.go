@@ -39,7 +39,7 @@ type Folder struct {
 }
 
 // OpenFolder lists the files under dir, at any depth, whose names end in .wav or .flac in any letter case. It
-// follows links, passes over names that start with a dot, and opens no file.
+// follows links, passes over recycle bins and names that start with a dot, and opens no file.
 func OpenFolder(ctx context.Context, dir string, config FolderConfig) (*Folder, error) {
 	if config.Rate < 1 || config.Rate > maxRate || config.Frames < 0 || config.Frames > maxSamples {
 		return nil, fmt.Errorf("opening the sounds in %s with %+v: Rate must be between 1 and %d, and Frames between 0 and %d", dir, config, maxRate, maxSamples)

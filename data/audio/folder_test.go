@@ -27,7 +27,7 @@ func TestFolderListsOnlySounds(t *testing.T) {
 	log.SetOutput(&logged)
 	defer log.SetOutput(os.Stderr)
 	dir, elsewhere := t.TempDir(), t.TempDir()
-	for _, name := range []string{"b.WAV", "a/é [1].Flac", "a.wav/c.wav", ".DS_Store", "__MACOSX/._b.WAV", ".cache/d.wav", "b.txt", "song.mp3"} {
+	for _, name := range []string{"b.WAV", "a/é [1].Flac", "a.wav/c.wav", ".DS_Store", "__MACOSX/._b.WAV", ".cache/d.wav", "$Recycle.Bin/$R1.wav", "#recycle/b.wav", "b.txt", "song.mp3"} {
 		save(t, filepath.Join(dir, name))
 	}
 	save(t, filepath.Join(elsewhere, "e.wav"))

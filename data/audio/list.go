@@ -10,6 +10,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/gallop-ml/gallop/data/internal/stray"
 )
 
 // listing is the sound files under a folder.
@@ -51,7 +53,7 @@ func (l *listing) add(ctx context.Context, dir string, above []fs.FileInfo) erro
 		return err
 	}
 	for _, entry := range entries {
-		if strings.HasPrefix(entry.Name(), ".") {
+		if stray.Is(entry.Name()) {
 			continue
 		}
 		path := filepath.Join(dir, entry.Name())
@@ -64,7 +66,7 @@ func (l *listing) add(ctx context.Context, dir string, above []fs.FileInfo) erro
 		switch strings.ToLower(filepath.Ext(path)) {
 		case ".wav", ".flac":
 			l.paths = append(l.paths, path)
-		case ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff", ".sph", ".wma":
+		case ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff", ".sph", ".wma", ".webm":
 			l.others = append(l.others, path)
 		}
 	}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/bmatcuk/doublestar/v4"
 
+	"github.com/gallop-ml/gallop/data/internal/stray"
 	"github.com/gallop-ml/gallop/internal/storage"
 )
 
@@ -140,7 +141,7 @@ func list(ctx context.Context, base, pattern string) ([]string, error) {
 			matches := matched || doublestar.MatchUnvalidated(pattern, name)
 			mayHoldMatches := strings.Contains(pattern, "**") || strings.Count(name, "/") < strings.Count(pattern, "/")
 			switch {
-			case strings.HasPrefix(entry.Name, ".") || strings.HasPrefix(entry.Name, "_"): // as Spark and Arrow do
+			case stray.Is(entry.Name) || strings.HasPrefix(entry.Name, "_"): // as Spark and Arrow do
 			case entry.IsDir && (matches || mayHoldMatches):
 				if err := walk(name, matches); err != nil {
 					return err

@@ -43,7 +43,7 @@ type Folder struct {
 // and the order are those of torchvision's ImageFolder.
 //
 // An image's name ends in .jpg, .jpeg, .jpe, .jfif, .png or .webp, in any case. Other files are ignored, as is whatever has
-// a name that starts with a dot. It warns through [slog.Default] if that leaves out pictures, such as TIFFs.
+// a name that starts with a dot or lies in a recycle bin. It warns through [slog.Default] of pictures in other formats, such as TIFF.
 func OpenFolder(ctx context.Context, root string, config FolderConfig) (*Folder, error) {
 	f := &Folder{config: config}
 	if err := f.list(ctx, root); err != nil {

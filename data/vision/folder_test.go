@@ -53,6 +53,7 @@ func TestAFolderListsAsImageFolderDoes(t *testing.T) {
 	py.Decode(`[f"{path} {label}" for path, label in folder.samples]`, &files)
 
 	tree(t, root, ".DS_Store", "b/.DS_Store", "b/._z.JPG", "b/Thumbs.db", ".ipynb_checkpoints/1.png", "__MACOSX/b/1.png", "b/@eaDir/1.jpg", "b/1.HEIC", "loose.png")
+	tree(t, root, "$RECYCLE.BIN/S-1-5/$R1.png", "System Volume Information/WPSettings.dat", "#recycle/b/1.png", "@Recycle/1.png")
 	var log bytes.Buffer
 	defer slog.SetDefault(slog.Default())
 	slog.SetDefault(slog.New(slog.NewTextHandler(&log, nil)))

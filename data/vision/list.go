@@ -9,13 +9,13 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/gallop-ml/gallop/data/internal/stray"
 )
 
 var (
 	imageExtensions  = []string{".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp"}
 	unreadExtensions = []string{".avif", ".bmp", ".gif", ".heic", ".heif", ".jxl", ".pgm", ".ppm", ".tif", ".tiff"}
-	// Archivers and file servers leave these folders, and some of their files are named like images.
-	strayFolders = []string{"__MACOSX", "@eaDir", "__pycache__", "lost+found"}
 )
 
 // lister finds image files.
@@ -68,7 +68,7 @@ func (l *lister) read(dir string) (images, folders []string, err error) {
 	for _, entry := range entries {
 		name := entry.Name()
 		path, extension := filepath.Join(dir, name), strings.ToLower(filepath.Ext(name))
-		if strings.HasPrefix(name, ".") || slices.Contains(strayFolders, name) {
+		if stray.Is(name) {
 			continue
 		}
 		isImage, isFolder := slices.Contains(imageExtensions, extension), entry.IsDir()
