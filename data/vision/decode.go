@@ -76,7 +76,7 @@ func (d Decoder) Decode(content []byte) (img *torch.Tensor, err error) {
 	case errors.Is(err, image.ErrFormat):
 		return nil, fmt.Errorf("it is no JPEG, PNG or WebP image: it starts with %q", content[:min(len(content), 12)])
 	case err != nil:
-		return nil, fmt.Errorf("reading the header of a %s image: %w", format, err)
+		return nil, fmt.Errorf("reading the header of a %s image: %w", format, explain(err, format, content))
 	case header.Width < 1 || header.Height < 1:
 		return nil, fmt.Errorf("the %s header claims %d×%d pixels, which is none", format, header.Width, header.Height)
 	case int64(header.Width)*int64(header.Height) > d.maxPixels():
@@ -87,7 +87,7 @@ func (d Decoder) Decode(content []byte) (img *torch.Tensor, err error) {
 	}
 	img = torch.Tidy(func() *torch.Tensor {
 		var stored *torch.Tensor
-		if stored, err = d.pixels(content, header); err != nil {
+		if stored, err = d.pixels(content, format, header); err != nil {
 			return nil
 		}
 		return upright(stored.Permute(2, 0, 1), orientation(format, content))
@@ -98,15 +98,15 @@ func (d Decoder) Decode(content []byte) (img *torch.Tensor, err error) {
 	return img, nil
 }
 
-func (d Decoder) pixels(content []byte, header image.Config) (*torch.Tensor, error) {
+func (d Decoder) pixels(content []byte, format string, header image.Config) (*torch.Tensor, error) {
 	if d.Pixels == nil {
-		return decodeInGo(content)
+		return decodeInGo(content, format)
 	}
 	stored, err := d.Pixels(content)
 	want := []int{header.Height, header.Width, 3}
 	switch {
 	case errors.Is(err, errors.ErrUnsupported):
-		return decodeInGo(content)
+		return decodeInGo(content, format)
 	case err != nil:
 		return nil, err
 	case stored == nil:
@@ -117,10 +117,13 @@ func (d Decoder) pixels(content []byte, header image.Config) (*torch.Tensor, err
 	return stored, nil
 }
 
-func decodeInGo(content []byte) (*torch.Tensor, error) {
-	decoded, format, err := image.Decode(bytes.NewReader(content))
+func decodeInGo(content []byte, format string) (*torch.Tensor, error) {
+	if format == "jpeg" {
+		content = withTables(content)
+	}
+	decoded, _, err := image.Decode(bytes.NewReader(content))
 	if err != nil {
-		return nil, err
+		return nil, explain(err, format, content)
 	}
 	size := decoded.Bounds().Size()
 	stored := torch.Empty([]int{size.Y, size.X, 3}, torch.Uint8)

@@ -127,6 +127,19 @@ func TestAFileThatCannotBeReadIsNamed(t *testing.T) {
 	assert.Equal(t, context.Canceled, err, "the file is not to blame")
 }
 
+func TestASoundJPEGThatGoCannotReadIsExplained(t *testing.T) {
+	py, _ := forms(t)
+	for want, code := range map[string]string{
+		"it has arithmetic coding":               `cjpeg(rgb, "-arithmetic")`,
+		"it is progressive with restart markers": `cjpeg(rgb, "-progressive", "-restart", "1")`,
+	} {
+		var content []byte
+		py.Decode(code, &content)
+		_, err := vision.Decoder{}.Decode(content)
+		assert.ErrorContains(t, err, want)
+	}
+}
+
 func TestAReplacedDecoderIsCheckedAndTurned(t *testing.T) {
 	_, files := forms(t)
 	content := files["png orientation 6"]

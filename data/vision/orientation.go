@@ -24,7 +24,7 @@ func orientation(format string, content []byte) int {
 	var exif []byte
 	switch format {
 	case "jpeg":
-		exif = jpegEXIF(content)
+		exif = jpegSegment(content, app1, exifPrefix)
 	case "png":
 		exif = pngChunk(content, "eXIf")
 	case "webp":
@@ -61,25 +61,6 @@ func tiffOrientation(tiff []byte) int {
 		}
 	}
 	return 0
-}
-
-func jpegEXIF(content []byte) []byte {
-	const app1, startOfScan = 0xe1, 0xda
-	for rest := after(content, 2); len(rest) >= 4; {
-		if rest[0] != 0xff || rest[1] == 0xff || rest[1] == 0 { // decoders pass over such filling
-			rest = rest[1:]
-			continue
-		}
-		if rest[1] == startOfScan {
-			break
-		}
-		size := int64(binary.BigEndian.Uint16(rest[2:]))
-		if rest[1] == app1 && bytes.HasPrefix(rest[4:], exifPrefix) {
-			return first(rest[4:], max(0, size-2))
-		}
-		rest = after(rest, 2+size)
-	}
-	return nil
 }
 
 func pngChunk(content []byte, name string) []byte {

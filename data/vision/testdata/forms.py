@@ -54,6 +54,11 @@ def png(pixels, colour, interlaced=False, filters=(0,)):
     )
 
 
+def without_tables(jpeg):
+    """As a webcam sends its frames."""
+    return jpeg[: jpeg.index(b"\xff\xc4")] + jpeg[jpeg.index(b"\xff\xda") :]
+
+
 def pillow(content):
     image = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
     if image.mode == "I;16":  # convert would turn nearly all of it white
@@ -74,6 +79,7 @@ files = {
     "jpeg RGB": save(rgb, "jpeg", keep_rgb=True),
     "jpeg restarts": save(rgb, "jpeg", restart_marker_blocks=3),
     "jpeg with a second picture": save(rgb, "mpo", save_all=True, append_images=[rgb]),
+    "jpeg without Huffman tables": without_tables(save(rgb, "jpeg")),
     "jpeg with a tail": save(rgb, "jpeg") + b"a phone's video",
     "png palette with alpha": save(rgba.quantize(), "png"),
     "png palette of 2 bits": save(rgb.quantize(4), "png", bits=2),
