@@ -9,6 +9,7 @@ import (
 	"reflect"
 	"strconv"
 	"strings"
+	"time"
 )
 
 // columnError is a fault in one value of a row. Its path grows as it is returned.
@@ -85,6 +86,9 @@ func (s *shape) decodeCustom(v value, target reflect.Value) error {
 	if err := checkUnicode(string(v)); err != nil {
 		return err
 	}
+	if moment, ok := target.Addr().Interface().(*time.Time); ok && v.isText() {
+		return decodeTime(v, moment)
+	}
 	var err error
 	if decoder, ok := target.Addr().Interface().(json.Unmarshaler); ok {
 		err = decoder.UnmarshalJSON([]byte(v))
@@ -95,6 +99,17 @@ func (s *shape) decodeCustom(v value, target reflect.Value) error {
 		return fmt.Errorf("does not fit a %v: %w", s.typ, err)
 	}
 	return nil
+}
+
+// decodeTime takes RFC 3339, also with the space of Python's str and the offsets of strftime and SQL.
+func decodeTime(v value, target *time.Time) (err error) {
+	text := strings.Replace(v.text(), " ", "T", 1)
+	for _, layout := range []string{time.RFC3339, "2006-01-02T15:04:05Z0700", "2006-01-02T15:04:05Z07"} {
+		if *target, err = time.Parse(layout, text); err == nil {
+			return nil
+		}
+	}
+	return fmt.Errorf("does not fit a time.Time: it is %s, and needs a date, a time and a zone, as in 2024-03-10T15:04:05Z: or use a string", v.describe())
 }
 
 func (s *shape) decodeStruct(object value, target reflect.Value) error {

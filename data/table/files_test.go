@@ -136,7 +136,7 @@ func TestFoldersAndPatterns(t *testing.T) {
 	} {
 		write(t, dir, name, lines(id, id+1))
 	}
-	for _, stray := range []string{".DS_Store", "README.md", "_SUCCESS", "._b.jsonl", "dataset_info.json", ".cache/x.jsonl", "_temporary/x.jsonl", "b.jsonl.crc"} {
+	for _, stray := range []string{".DS_Store", "README.md", "_SUCCESS", "._b.jsonl", "dataset_info.json", ".cache/x.jsonl", "_temporary/x.jsonl", "#recycle/x.jsonl", "b.jsonl.crc"} {
 		write(t, dir, "set/"+stray, "stray")
 	}
 	write(t, dir, "zstd/a.jsonl", lines(0, 1))
@@ -201,4 +201,21 @@ func TestParquetReadsOnlyTheColumnsItNeeds(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, "{[{user}]}", fmt.Sprint(rows[499]))
 	require.Less(t, bytesRead.Load(), int64(100_000))
+}
+
+func TestAColumnInAFoldersNameIsRefused(t *testing.T) {
+	dir := t.TempDir()
+	python(t, dir, `
+		rows = pa.table({"id": [0], "text": ["a"], "lang": ["en"]})
+		pq.write_to_dataset(rows, out("moved"), partition_cols=["lang"])
+		os.makedirs(out("kept/lang=en"), exist_ok=True)
+		pq.write_table(rows, out("kept/lang=en/0.parquet"))`)
+	type row struct {
+		Lang string `json:"lang,omitempty"`
+	}
+	assert.ErrorContains(t, errorOf[row](t, dir+"/moved"), `column "lang" is only in the name of the folder lang=en`)
+	assert.Equal(t, []int{0}, idsAt(t, dir+"/moved"))
+	rows, err := table.ReadAll[row](t.Context(), dir+"/kept")
+	require.NoError(t, err)
+	assert.Equal(t, []row{{"en"}}, rows)
 }

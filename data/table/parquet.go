@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"path"
+	"strings"
 
 	"github.com/parquet-go/parquet-go"
 )
@@ -20,6 +22,9 @@ func (f *file) inspectParquet(content io.ReaderAt, sampled []byte, count int, sh
 	}
 	footer, err := openFooter(content, f.size)
 	if err != nil {
+		return err
+	}
+	if err := checkPartitions(f.name, footer, specific(shape)); err != nil {
 		return err
 	}
 	if f.schema, err = project(footer, shape); err != nil {
@@ -48,6 +53,30 @@ func (f *file) inspectParquet(content io.ReaderAt, sampled []byte, count int, sh
 	}
 	if f.rows != footer.NumRows() {
 		return damaged(fmt.Errorf("it should have %d rows, but its row groups have %d", footer.NumRows(), f.rows))
+	}
+	return nil
+}
+
+// checkPartitions refuses a field whose column the writer has moved into a folder's name, as in lang=en/part-0.parquet.
+// An optional one would otherwise be zero in every row.
+func checkPartitions(name string, footer *parquet.File, row *shape) error {
+	if row == nil {
+		return nil
+	}
+	var columns []string
+	for _, column := range footer.Root().Columns() {
+		columns = append(columns, column.Name())
+	}
+	for dir := range strings.SplitSeq(path.Dir(name), "/") {
+		key, _, isPartition := strings.Cut(dir, "=")
+		for _, f := range row.fields {
+			if !isPartition || !equalWithoutUnderscores(key, f.name) {
+				continue
+			}
+			if at, _ := f.find(columns); at < 0 {
+				return inField(f.name, fmt.Errorf("is only in the name of the folder %s, which is not read: remove the field, or write the set without partitions", dir))
+			}
+		}
 	}
 	return nil
 }

@@ -254,3 +254,16 @@ func TestTypesThatNoRowFits(t *testing.T) {
 	assert.ErrorContains(t, errorOf[struct{ ID chan int }](t, path), "field ID: no column can fill a chan int")
 	assert.ErrorContains(t, errorOf[struct{ *numbered }](t, path), "embedded pointer")
 }
+
+func TestATimeIsReadIfItHasAZone(t *testing.T) {
+	type row struct{ A *time.Time }
+	file := func(text string) string { return write(t, t.TempDir(), "a.jsonl", fmt.Sprintf(`{"a": %q}`, text)) }
+	for _, text := range []string{"2024-03-10T10:00:00.5Z", "2024-03-10 15:30:00.500000+05:30", "2024-03-10T05:00:00.5-0500", "2024-03-10 11:00:00.5+01"} {
+		rows, err := table.ReadAll[row](t.Context(), file(text))
+		require.NoError(t, err)
+		assert.Equal(t, time.Date(2024, 3, 10, 10, 0, 0, 5e8, time.UTC), rows[0].A.UTC(), text)
+	}
+	for _, text := range []string{"2024-03-10 10:00:00", "2024-03-10", "01/02/2024"} {
+		assert.ErrorContains(t, errorOf[row](t, file(text)), text+`", and needs a date, a time and a zone`)
+	}
+}
