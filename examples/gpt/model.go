@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"strings"
 	"unicode"
 
@@ -10,21 +11,20 @@ import (
 	"github.com/gallop-ml/gallop/torch/nn"
 )
 
-const (
-	vocabulary  = 256
-	contextSize = 128
-)
+const contextSize = 128
 
 // size is the model's dimensions, and its dropout.
 type size struct {
-	layers, width, heads int
-	dropout              float64
+	layers, width, heads, tokens int
+	dropout                      float64
 }
 
 func (s size) check() error {
 	switch {
 	case min(s.layers, s.width, s.heads) < 1 || s.width%s.heads != 0:
 		return errors.New("--layers, --width and --heads must be at least 1, and --width a multiple of --heads")
+	case s.tokens < byteTokens || s.tokens > maxTokens:
+		return fmt.Errorf("--vocabulary must be from %d to %d", byteTokens, maxTokens)
 	case !(s.dropout >= 0 && s.dropout < 1):
 		return errors.New("--dropout must be at least 0 and below 1")
 	}
@@ -52,8 +52,8 @@ type block struct {
 func (s size) newGPT() *gpt {
 	width := s.width
 	m := &gpt{
-		Tokens: nn.NewEmbedding(vocabulary, width), Positions: nn.NewEmbedding(contextSize, width),
-		Drop: nn.NewDropout(s.dropout), Norm: nn.NewLayerNorm(width), Head: nn.NewLinear(width, vocabulary, nn.WithBias(false)),
+		Tokens: nn.NewEmbedding(s.tokens, width), Positions: nn.NewEmbedding(contextSize, width),
+		Drop: nn.NewDropout(s.dropout), Norm: nn.NewLayerNorm(width), Head: nn.NewLinear(width, s.tokens, nn.WithBias(false)),
 	}
 	for range s.layers {
 		m.Blocks = append(m.Blocks, &block{
@@ -68,7 +68,7 @@ func (s size) newGPT() *gpt {
 	return m
 }
 
-// Forward maps [batch, length] bytes to the logits of each next byte.
+// Forward maps [batch, length] tokens to the logits of each next one.
 func (m *gpt) Forward(tokens *torch.Tensor) *torch.Tensor {
 	x := m.Drop.Forward(m.Tokens.Forward(tokens).Add(m.Positions.Weight.Narrow(0, 0, tokens.Size(1))))
 	for _, b := range m.Blocks {
@@ -86,16 +86,18 @@ func (b *block) Forward(x *torch.Tensor) *torch.Tensor {
 	return x.Add(b.Drop.Forward(b.Down.Forward(b.Up.Forward(b.Norm2.Forward(x)).GELU())))
 }
 
-// generate continues a prompt, and leaves out what a terminal could not show.
-func (m *gpt) generate(prompt string, count int, device torch.Device) string {
-	const temperature = 0.7
+// generate continues a prompt by count bytes, and leaves out what a terminal could not show.
+func (m *gpt) generate(v *vocabulary, prompt string, count int, temperature float64, device torch.Device) string {
 	text := []byte(cmp.Or(prompt, "\n"))
+	tokens, end := v.encode(text), len(text)+count
 	torch.NoGrad(func() {
-		for range count {
+		for len(text) < end {
 			torch.Scope(func() {
-				tokens := torch.FromSlice(text[max(0, len(text)-contextSize):]).To(device, torch.Int64)
-				logits := m.Forward(tokens.Unsqueeze(0)).Index(0, -1)
-				text = append(text, byte(logits.DivScalar(temperature).Softmax(0).Multinomial(1).Item()))
+				recent := torch.FromSlice(tokens[max(0, len(tokens)-contextSize):]).To(device, torch.Int64)
+				logits := m.Forward(recent.Unsqueeze(0)).Index(0, -1)
+				next := int16(logits.DivScalar(temperature).Softmax(0).Multinomial(1).Item())
+				tokens = append(tokens, next)
+				text = append(text, v.words[next]...)
 			})
 		}
 	})
@@ -104,5 +106,5 @@ func (m *gpt) generate(prompt string, count int, device torch.Device) string {
 			return -1
 		}
 		return r
-	}, string(text))
+	}, string(text[:end]))
 }

@@ -18,8 +18,8 @@ import (
 	"github.com/gallop-ml/gallop/torch/aten"
 )
 
-// readRows cuts the text at a path into rows of a context and the byte after it.
-func readRows(path string) (*torch.Tensor, error) {
+// readText returns the text at a path, or with none that of Go's standard library.
+func readText(path string) ([]byte, error) {
 	c := corpus{library: path == ""}
 	if c.library {
 		root, err := goRoot()
@@ -38,7 +38,19 @@ func readRows(path string) (*torch.Tensor, error) {
 	if len(text) <= contextSize {
 		return nil, fmt.Errorf("%s has %d bytes of text, and training needs more than %d", path, len(text), contextSize)
 	}
-	return aten.Unfold(torch.FromSlice(text), 0, contextSize+1, contextSize), nil
+	return text, nil
+}
+
+// cutRows cuts a text into rows of a context and the token after it, which start every stride tokens.
+func cutRows(text []byte, words *vocabulary, stride int) (*torch.Tensor, error) {
+	tokens := torch.FromSlice(text)
+	if words.size() > byteTokens {
+		tokens = torch.FromSlice(words.encode(text))
+	}
+	if tokens.Size(0) <= contextSize {
+		return nil, fmt.Errorf("the text has %d tokens, and training needs more than %d", tokens.Size(0), contextSize)
+	}
+	return aten.Unfold(tokens, 0, contextSize+1, stride), nil
 }
 
 func goRoot() (string, error) {
