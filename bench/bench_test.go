@@ -23,7 +23,7 @@ func quickOptions(only string) options {
 }
 
 // The peers copy the examples' models, so this also fails when an example changes alone.
-func TestEveryKindOfWorkRunsAndAgrees(t *testing.T) {
+func TestSlowEveryKindOfWorkRunsAndAgrees(t *testing.T) {
 	o := quickOptions("step-small-1,mnist-cnn,gpt-fp32,recovery,fsdp-small,exported-llama,model-lora,model-generate,fsdp-cost-small,allreduce-2,operator,loader,images-jpeg-turbo,flat,scale-checkpoint,trap,scale-groups")
 	o.plot = filepath.Join(t.TempDir(), "plot.svg")
 	var out bytes.Buffer

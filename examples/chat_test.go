@@ -76,7 +76,7 @@ func (j *job) output(t *testing.T) string {
 	return j.stdout.String()
 }
 
-func TestChatTrainsSmolLM2AsPeftDoes(t *testing.T) {
+func TestSlowChatTrainsSmolLM2AsPeftDoes(t *testing.T) {
 	dir := t.TempDir()
 	at := func(name string) string { return filepath.Join(dir, name) }
 	py := chatOracle(t, dir)
@@ -124,7 +124,7 @@ func TestChatTrainsSmolLM2AsPeftDoes(t *testing.T) {
 	assert.Contains(t, other.fails(t), "trained on a different base: 210 of 272 frozen parameters differ")
 }
 
-func TestChatTrainsAllOfSmolLM2ShardedAndSplit(t *testing.T) {
+func TestSlowChatTrainsAllOfSmolLM2ShardedAndSplit(t *testing.T) {
 	dir := t.TempDir()
 	py := chatOracle(t, dir)
 	py.Run(`

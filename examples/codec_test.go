@@ -47,7 +47,7 @@ func codecSummary(t *testing.T, j *job) (s struct {
 	return s
 }
 
-func TestCodecLearnsSpeech(t *testing.T) {
+func TestSlowCodecLearnsSpeech(t *testing.T) {
 	out := t.TempDir()
 	j := launch(t, 2, "codec", "--data", speech(t), "--seconds", "0.25", "--steps", "200", "--reconstructions", out)
 	s := j.finish(t)
@@ -89,7 +89,7 @@ func requireCodecResumes(t *testing.T, start func(steps int, args ...string) *jo
 	return unbroken
 }
 
-func TestCodecResumesExactly(t *testing.T) {
+func TestSlowCodecResumesExactly(t *testing.T) {
 	for _, flags := range []string{"--strategy ddp", "--strategy sharded --precision fp16", "--strategy fsdp --precision bf16 --accumulate 2"} {
 		t.Run(flags, func(t *testing.T) {
 			s := requireCodecResumes(t, func(steps int, args ...string) *job {
@@ -100,7 +100,7 @@ func TestCodecResumesExactly(t *testing.T) {
 	}
 }
 
-func TestCodecIsTheSameUnderEveryStrategy(t *testing.T) {
+func TestSlowCodecIsTheSameUnderEveryStrategy(t *testing.T) {
 	dir := tones(t)
 	for _, precision := range []string{"fp32", "bf16", "fp16"} {
 		want := launch(t, 2, "codec", smallCodec(dir, 4, "--precision", precision)...).finish(t)

@@ -15,7 +15,7 @@ func dcgan(t *testing.T, steps int, args ...string) *job {
 	return launch(t, 2, "dcgan", append(small, args...)...)
 }
 
-func TestDCGANLearnsAndResumesExactly(t *testing.T) {
+func TestSlowDCGANLearnsAndResumesExactly(t *testing.T) {
 	dir := t.TempDir()
 	want, got, run := filepath.Join(dir, "want.png"), filepath.Join(dir, "got.png"), filepath.Join(dir, "run")
 	before := dcgan(t, 1, "--checkpoint", run).finish(t)

@@ -63,7 +63,7 @@ func TestExportedTrainsResumesAndLoadsBack(t *testing.T) {
 }
 
 // Both models come from the hub, through the script that users run. The PyTorch that has timm is the oldest.
-func TestRealModelsFineTuneToPyTorchsLosses(t *testing.T) {
+func TestSlowRealModelsFineTuneToPyTorchsLosses(t *testing.T) {
 	for _, c := range []struct{ python, args string }{
 		{os.Getenv("GALLOP_TEST_EXPORTER"), "timm/resnet18.a1_in1k --labels 10"},
 		{oracle.Python(t), "distilbert/distilbert-base-uncased --task sequence-classification --labels 10"},

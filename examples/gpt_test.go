@@ -2,8 +2,12 @@ package examples
 
 import (
 	"encoding/json"
+	"go/parser"
+	"go/token"
 	"os"
 	"path/filepath"
+	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -34,6 +38,37 @@ func TestGPTLearnsGoAndWritesSome(t *testing.T) {
 	require.Contains(t, launch(t, 0, "gpt", "--data", t.TempDir()).fails(t), "has 0 bytes of text")
 }
 
+func TestSlowTheFirstRunWritesGo(t *testing.T) {
+	flags := regexp.MustCompile(`(?s)set -- (.*?)\n\n`).FindStringSubmatch(string(read(t, "../scripts/run")))
+	require.NotNil(t, flags)
+	j := launch(t, 2, "gpt", append(strings.Fields(strings.ReplaceAll(flags[1], `\`, "")), "--sample", "6000")...)
+	j.finish(t)
+
+	functions := strings.Split(j.stdout.String(), "\nfunc ")
+	functions = slices.Compact(slices.Sorted(slices.Values(functions[1 : len(functions)-1]))) // the last is cut short
+	parsed := 0
+	for _, function := range functions {
+		if _, err := parser.ParseFile(token.NewFileSet(), "", "package p\nfunc "+function, 0); err == nil {
+			parsed++
+		}
+	}
+	t.Logf("%d of %d different functions parse", parsed, len(functions))
+	require.Greater(t, parsed, max(10, len(functions)/3), "%s", &j.stdout)
+}
+
+func TestGPTRefusesFlagsThatCannotWork(t *testing.T) {
+	for flags, want := range map[string]string{
+		"--vocabulary 255":    "--vocabulary must be from 256 to 32768",
+		"--anneal --epochs 1": "--anneal needs --steps",
+		"--temperature 0":     "--temperature must be above 0",
+		"--functions":         "--functions leaves 0 bytes",
+	} {
+		text := filepath.Join(t.TempDir(), "prose.txt")
+		require.NoError(t, os.WriteFile(text, []byte(strings.Repeat("No code here. ", 20)), 0o644))
+		require.Contains(t, launch(t, 0, "gpt", append(strings.Fields(flags), "--data", text)...).fails(t), want)
+	}
+}
+
 func TestGPTReadsUTF16AsText(t *testing.T) {
 	var losses []float64
 	for _, saved := range []string{strings.Repeat("ab", 100), "\xff\xfe" + strings.Repeat("a\x00b\x00", 100)} {
@@ -44,7 +79,7 @@ func TestGPTReadsUTF16AsText(t *testing.T) {
 	require.Equal(t, losses[0], losses[1])
 }
 
-func TestGPTResumedAtEveryStepExportsTheSameBytes(t *testing.T) {
+func TestSlowGPTResumedAtEveryStepExportsTheSameBytes(t *testing.T) {
 	const steps = 4
 	for _, c := range []struct {
 		ranks                        int

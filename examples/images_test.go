@@ -89,7 +89,7 @@ func classifyAt(t *testing.T, url string, file []byte) (c classification) {
 	return c
 }
 
-func TestImagesFineTunesResNetResumesAndServes(t *testing.T) {
+func TestSlowImagesFineTunesResNetResumesAndServes(t *testing.T) {
 	dir, training, validation := t.TempDir(), patterns(t, 0, 6), patterns(t, 6, 3)
 	in := func(name string) string { return filepath.Join(dir, name) }
 	output, err := exec.Command(os.Getenv("GALLOP_TEST_EXPORTER"), "-B", "exported/export.py", "timm/resnet18.a1_in1k", in("m"), "--labels", "3", "--no-loss").CombinedOutput()

@@ -44,7 +44,7 @@ func load(t *testing.T, path string) map[string]*torch.Tensor {
 	return tensors
 }
 
-func TestOneEpochOfFashionMNIST(t *testing.T) {
+func TestSlowOneEpochOfFashionMNIST(t *testing.T) {
 	for _, c := range []struct {
 		args  []string
 		floor float64

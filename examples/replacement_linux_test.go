@@ -58,7 +58,7 @@ func (j *job) resumedSteps() (steps []int) {
 	return steps
 }
 
-func TestSoakOfReplacement(t *testing.T) {
+func TestSlowSoakOfReplacement(t *testing.T) {
 	for _, c := range []struct {
 		name, backend string
 		ranks         int

@@ -18,8 +18,8 @@ import (
 )
 
 var (
-	soakKills  = flag.Int("soak.kills", 9, "how often TestSoak kills the job")
-	soakLosses = flag.Int("soak.losses", 12, "how many ranks TestSoakOfReplacement kills or freezes")
+	soakKills  = flag.Int("soak.kills", 9, "how often TestSlowSoak kills the job")
+	soakLosses = flag.Int("soak.losses", 12, "how many ranks TestSlowSoakOfReplacement kills or freezes")
 	soakSeed   = flag.Uint64("soak.seed", 1, "seed of the soaks' moments and victims")
 )
 
@@ -95,7 +95,7 @@ func (e endless) requireEqualsAnUnbrokenRun() {
 	require.Equal(e.t, steps, strings.Count(string(read(e.t, filepath.Join(e.dir, "metrics.jsonl"))), "\n"), "each step is logged once")
 }
 
-func TestSoak(t *testing.T) {
+func TestSlowSoak(t *testing.T) {
 	for _, strategy := range []string{"ddp", "fsdp"} {
 		t.Run(strategy, func(t *testing.T) { soak(t, strategy) })
 	}

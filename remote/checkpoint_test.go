@@ -12,7 +12,7 @@ import (
 	"github.com/gallop-ml/gallop/torch/dist"
 )
 
-func TestCheckpointsOutliveAServerThatGoesAwayMidUpload(t *testing.T) {
+func TestSlowCheckpointsOutliveAServerThatGoesAwayMidUpload(t *testing.T) {
 	ctx, server := t.Context(), s3.Start(t)
 	group, err := dist.Init(ctx, dist.Config{})
 	require.NoError(t, err)

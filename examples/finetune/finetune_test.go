@@ -158,7 +158,7 @@ del model`, oracle.Vars{"dir": dir, "tokens": tokens})
 	return loss
 }
 
-func TestFineTuneOnTwoRanksAndExport(t *testing.T) {
+func TestSlowFineTuneOnTwoRanksAndExport(t *testing.T) {
 	for _, strategy := range []string{"ddp", "fsdp"} {
 		t.Run(strategy, func(t *testing.T) { fineTuneAndExport(t, strategy) })
 	}

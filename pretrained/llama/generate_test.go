@@ -125,7 +125,7 @@ func TestGenerationRefusesAndEnds(t *testing.T) {
 	assert.True(t, model.Training())
 }
 
-func TestSmolLM2(t *testing.T) {
+func TestSlowSmolLM2(t *testing.T) {
 	dir, err := hub.Model(t.Context(), "HuggingFaceTB/SmolLM2-135M-Instruct", hub.Config{})
 	require.NoError(t, err)
 	codec, err := tokenizer.Load(t.Context(), dir)

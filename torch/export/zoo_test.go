@@ -24,14 +24,14 @@ var architectures = []string{
 	"llama-core", "gpt2-core", "mixtral-core", "bert-core", "t5-core", "resnet-core", "vit-core", "whisper-core", "convnext-core",
 }
 
-func TestArchitectures(t *testing.T) {
+func TestSlowArchitectures(t *testing.T) {
 	for _, name := range architectures {
 		t.Run(name, func(t *testing.T) { fromZoo(t, t.TempDir(), name).check(t) })
 	}
 }
 
 // That is the oldest supported one, unless GALLOP_TEST_EXPORTER names another. It also has timm and diffusers.
-func TestArchivesOfAnotherPyTorch(t *testing.T) {
+func TestSlowArchivesOfAnotherPyTorch(t *testing.T) {
 	python, dir := os.Getenv("GALLOP_TEST_EXPORTER"), t.TempDir()
 	require.NotEmpty(t, python, "GALLOP_TEST_EXPORTER names no Python: run scripts/test")
 	names := []string{"unet", "efficientnet", "llama", "t5", "resnet", "gru", "bert-core", "resnet-core"}
