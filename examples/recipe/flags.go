@@ -40,7 +40,7 @@ type Flags struct {
 }
 
 // Main parses the command line into f, whose BatchSize, LR and Steps are the defaults, and runs train
-// on every rank. If that fails, it exits with 1.
+// on every rank. It then exits, as [gallop.Exit] does.
 func (f *Flags) Main(dataHelp string, train func(context.Context, *gallop.Accelerator) error) {
 	flag.StringVar(&f.Data, "data", "", dataHelp)
 	flag.IntVar(&f.Epochs, "epochs", 1, "passes over the data")
