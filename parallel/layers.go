@@ -44,11 +44,12 @@ func (row) String() string { return "a split by rows" }
 
 // Wrap adds the bias once, after the sum. Every rank has it, and gets its whole gradient.
 func (r row) Wrap(x *torch.Tensor, next nn.Func) *torch.Tensor {
-	r.streams.rejoin()
 	bias := r.Layer.Bias
 	r.Layer.Bias = nil
 	defer func() { r.Layer.Bias = bias }()
-	sum := (*torch.Tensor)(leaveSplit.Call(r.object(), r.path, next(x)).Tensor(0))
+	part := next(x)
+	r.streams.rejoin() // only now, since an adapter's dropout inside the layer draws for a split input
+	sum := (*torch.Tensor)(leaveSplit.Call(r.object(), r.path, part).Tensor(0))
 	if bias == nil {
 		return sum
 	}

@@ -104,6 +104,36 @@ func TestRecomputationDrawsTheSameMasks(t *testing.T) {
 	})
 }
 
+// LoRA's dropout is such a wrapper.
+func TestAWrapperInsideARowDrawsFromTheRanksOwnStream(t *testing.T) {
+	onMesh(t, 2, func(t *testing.T, ctx context.Context, acc *gallop.Accelerator) {
+		model := &struct{ Up, Down *nn.Linear }{nn.NewLinear(4, 65), nn.NewLinear(65, 4)} // unequal parts draw unequally
+		var masks []string
+		nn.Wrap(model, "down", dropping{&masks})
+		require.NoError(t, parallel.Split(acc.Axes(), model, parallel.Column("up"), parallel.Row("down")))
+		nn.Recompute(model, "down")
+		first := model.Down.Forward(model.Up.Forward(torch.Ones([]int{1, 4})))
+		model.Down.Forward(model.Up.Forward(first)).Sum().Backward()
+		require.Len(t, masks, 4)
+		assert.Equal(t, []string{masks[1], masks[0]}, masks[2:], "in the recomputations")
+
+		all, err := dist.AllGatherValues(ctx, acc.Group(), []any{masks[0][:32], torch.Rand([]int{1}).Item()})
+		require.NoError(t, err)
+		assert.NotEqual(t, all[0][0], all[1][0], "the ranks' masks")
+		assert.Equal(t, all[0][1], all[1][1], "their next draws from the shared stream")
+	})
+}
+
+type dropping struct {
+	masks *[]string `nn:"-"`
+}
+
+func (d dropping) Wrap(x *torch.Tensor, next nn.Func) *torch.Tensor {
+	x = nn.Drop(x, 0.5, true)
+	*d.masks = append(*d.masks, string(torch.ToSlice[byte](x.EqScalar(0))))
+	return next(x)
+}
+
 func TestFusedLayersInUnequalProportions(t *testing.T) {
 	type grouped struct{ QKV, Out *nn.Linear }
 	forward := func(m *grouped, x *torch.Tensor) *torch.Tensor { // 8 queries of 4 features share 2 keys and values
