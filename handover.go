@@ -232,23 +232,39 @@ func (c *Checkpoints) takeOver(ctx context.Context, parts checkpoint.State) (inf
 	if err != nil || mark == nil {
 		return nil, outcome.Why, err
 	}
-	grown := []float64{0}
-	for name, p := range parts {
-		if m, ok := p.(*part.Managed); ok && m.Grow != nil && m.Grow(mark.Keys(name)) {
-			grown[0] = 1
-		}
-	}
-	if err := a.groupFor("handing over the state").AllReduceFloats(ctx, grown, dist.Max); err != nil {
+	if err := a.growToFit(ctx, parts, mark); err != nil {
 		return nil, "", err
-	}
-	if grown[0] != 0 {
-		return nil, "", part.ErrGrown
 	}
 	load := func() error { return mark.Load(ctx, a.comm(), asParts(parts)) }
 	if err := attempt.Do(func() error { return c.ledger.Replay(ctx, a.group, parts, mark.Step, mark.Ledger, load) }); err != nil {
 		return nil, "", err
 	}
 	return &checkpoint.Info{Location: inMemory, Step: mark.Step, WorldSize: a.WorldSize(), SavedAt: time.Now().UTC()}, "", nil
+}
+
+// growToFit returns part.ErrGrown on every rank if a part has taken in tensors that the marks have. A rank's mark lacks
+// those of which it has no share, so the ranks pool their keys.
+func (a *Accelerator) growToFit(ctx context.Context, parts checkpoint.State, mark *recovery.Mark) error {
+	own := map[string][]string{}
+	for name, p := range parts {
+		if m, ok := p.(*part.Managed); ok && m.Grow != nil {
+			own[name] = mark.Keys(name)
+		}
+	}
+	all, err := dist.AllGatherValues(ctx, a.groupFor("handing over the state"), own)
+	if err != nil {
+		return err
+	}
+	for name := range own {
+		var keys []string
+		for _, theirs := range all {
+			keys = append(keys, theirs[name]...)
+		}
+		if parts[name].(*part.Managed).Grow(keys) {
+			err = part.ErrGrown
+		}
+	}
+	return err
 }
 
 // recover is [Checkpoints.load] for the first Resume after a loss.

@@ -45,11 +45,23 @@ func (s *Strategy) PrepareOptimizer(ctx context.Context, opt optim.Optimizer) er
 		o.dropGuards()
 		wholes := tensorsOf(o.params)
 		o.guards = []func(){
-			standard.RegisterStepPreHook(func() { s.invalidate(wholes) }),
+			standard.RegisterStepPreHook(func() { s.invalidate(changing(wholes)) }),
 			clipguard.Add(o.params, refuseMovedGradient),
 			clipguard.Add(optim.Parameters(standard), refuseNormOfShards),
 		}
 		return nil
+	})
+}
+
+// changing leaves out the frozen parameters that a step passes over. Marked as written to, they would count as trained
+// for gallop.Trainable once a rank has been replaced.
+func changing(params []*torch.Tensor) []*torch.Tensor {
+	return slices.DeleteFunc(slices.Clone(params), func(p *torch.Tensor) bool {
+		if p.RequiresGrad() {
+			return false
+		}
+		shard := placement.ShareOf(p).Local
+		return shard == nil || shard.Grad() == nil
 	})
 }
 
