@@ -28,6 +28,7 @@ type ShardedStrategy struct {
 	optimizers []*shardedOptimizer
 	stepping   bool // inside Step
 	tensorRank int  // in the run's mesh
+	tensorSize int
 }
 
 // shardedOptimizer is an optimizer whose groups hold this rank's shards.
@@ -67,6 +68,7 @@ func (s *ShardedStrategy) UseAxes(axes *dist.Axes) error {
 		return fmt.Errorf("ddp: the sharded strategy divides its state among all ranks, but the mesh is %v: use fsdp.NewStrategy", axes.Mesh())
 	}
 	s.tensorRank = axes.Tensor.Rank()
+	s.tensorSize = axes.Tensor.Size()
 	return nil
 }
 

@@ -167,7 +167,8 @@ func (s *ShardedStrategy) shardModel(o *shardedOptimizer, model *prepared, added
 	for i, p := range params {
 		named[i] = model.params[model.index[p.identity]]
 	}
-	synchronizer, shards := s.engine.synchronizer(newShards, model, named, o.elementwise)
+	mayCut := o.elementwise && !cutsWouldRoundApart(model.params, s.tensorSize)
+	synchronizer, shards := s.engine.synchronizer(newShards, model, named, mayCut)
 	o.synchronizers = append(slices.Clip(o.synchronizers), synchronizer)
 	for i, p := range params {
 		p.shard = (*torch.Tensor)(shards.Tensor(3 * i)).Keep()
@@ -182,6 +183,16 @@ func (s *ShardedStrategy) shardModel(o *shardedOptimizer, model *prepared, added
 		}
 		placement.SetShard(p.shard, p.Tensor, run, true, s.tensorRank == 0)
 	}
+}
+
+// cutsWouldRoundApart reports whether a tensor group's ranks have unequal parts of some layer on the CPU. They would then
+// cut the parameters that they all have at different places. The fused steps round a shard's last few elements in
+// another way than the rest, so those copies would drift apart.
+func cutsWouldRoundApart(params []torch.NamedTensor, tensorSize int) bool {
+	return slices.ContainsFunc(params, func(p torch.NamedTensor) bool {
+		split := placement.Of(p.Tensor)
+		return split != nil && p.Tensor.Device() == torch.CPU && p.Tensor.Size(split.Dim)*tensorSize != split.Whole[split.Dim]
+	})
 }
 
 func (o *shardedOptimizer) fillGroups() {
