@@ -28,9 +28,6 @@ import (
 // A parameter that trains or changes at any time in the run is saved from then on.
 func Trainable(model any) any { return &trainable{model: model, saved: map[*torch.Tensor]bool{}} }
 
-// frozenSuffix ends the name of the part that has the digests.
-const frozenSuffix = ".frozen"
-
 type trainable struct {
 	model any
 	saved map[*torch.Tensor]bool
@@ -57,8 +54,8 @@ func (t *trainable) addParts(ctx context.Context, a *Accelerator, name string, p
 	if a.can.ModelParallel {
 		return fmt.Errorf("Trainable does not work under the strategy %T, where each rank has its own part of the model", a.strategy)
 	}
-	if given[name+frozenSuffix] != nil {
-		return fmt.Errorf("Trainable needs the name %q for its digests: rename that part", name+frozenSuffix)
+	if given[name+part.FrozenSuffix] != nil {
+		return fmt.Errorf("Trainable needs the name %q for its digests: rename that part", name+part.FrozenSuffix)
 	}
 	saved, digests, err := divide(t, ctx, a)
 	if err != nil {
@@ -69,7 +66,7 @@ func (t *trainable) addParts(ctx context.Context, a *Accelerator, name string, p
 	m := &part.Managed{Wrapper: part.Wrapper{Subject: saved}, Save: dict.State, Load: dict.LoadState, Plain: true, Origin: &whole.origin, Grow: t.adopt}
 	a.loadAsChange(ctx, m, t.model)
 	parts[name] = m
-	parts[name+frozenSuffix] = digests
+	parts[name+part.FrozenSuffix] = digests
 	return nil
 }
 

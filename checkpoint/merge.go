@@ -6,11 +6,13 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"log/slog"
 	"maps"
 	"path"
 	"slices"
 
 	"github.com/gallop-ml/gallop/internal/attempt"
+	"github.com/gallop-ml/gallop/internal/part"
 	"github.com/gallop-ml/gallop/internal/placement"
 	"github.com/gallop-ml/gallop/internal/storage"
 	"github.com/gallop-ml/gallop/torch"
@@ -54,6 +56,9 @@ func merge(ctx context.Context, from, name, to string, options []weights.Option)
 	x, err := indexOfPart(ctx, folder, m, dirs[0], name)
 	if err != nil {
 		return nil, err
+	}
+	if _, partial := m.Parts[name+part.FrozenSuffix]; partial {
+		slog.Warn("the part was saved with gallop.Trainable, so the merged file lacks its frozen weights: for a whole model, resume the run and call SaveModel", "part", name)
 	}
 	r := newReader(ctx, folder, &m, dirs[0], x, 0)
 	defer r.close()

@@ -68,3 +68,6 @@ func SubjectOf(p any) any {
 	}
 	return p
 }
+
+// FrozenSuffix ends the name of the part that has the digests of what gallop.Trainable leaves out.
+const FrozenSuffix = ".frozen"

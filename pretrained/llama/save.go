@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/gallop-ml/gallop"
 	"github.com/gallop-ml/gallop/internal/attempt"
@@ -48,6 +49,8 @@ func (m *Model) checkFits(described *Model, inRun bool) error {
 	own, wanted := nn.StateDict(m), nn.StateDict(described)
 	for _, key := range slices.Sorted(maps.Keys(own)) {
 		switch share := placement.ShareOf(own[key]); {
+		case strings.Contains(key, ".parametrizations."):
+			return fmt.Errorf("%q is part of a parametrisation, which transformers would pass over: call nn.Unparametrize before saving the model", key)
 		case wanted[key] == nil:
 			return fmt.Errorf("the model has gained %q, which transformers would pass over: merge an adapter before saving the model, or save the adapter alone", key)
 		case !slices.Equal(share.Whole, wanted[key].Shape()):
