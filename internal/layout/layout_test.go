@@ -17,7 +17,7 @@ const module = "github.com/gallop-ml/gallop"
 // layers lists the folders from the top down. A package may import its own layer and those below,
 // and belongs to the longest entry that contains it.
 var layers = [][]string{
-	{"cmd", "examples", "bench", "internal/testing", "internal/layout"},
+	{"cmd", "examples", "bench", "internal/testing", "internal/layout", "internal/combinations"},
 	{"pretrained", "internal/modeldir"},
 	{"."},
 	{"checkpoint", "track", "remote"},
