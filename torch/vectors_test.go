@@ -113,12 +113,14 @@ func TestTunedKernelsKeepNothingForEachShape(t *testing.T) {
 				nn.Attention(heads, heads, heads, nn.WithCausal(true)).Sum().Backward()
 			})
 		}
-		step(500)
-		warm := solo.ResidentMiB(t)
-		for rows := 100; rows < 500; rows++ {
+		for rows := 101; rows < 500; rows += 2 { // fills the allocator's cache, whose size has a bound of its own
 			step(rows)
 		}
-		assert.Less(t, solo.ResidentMiB(t)-warm, 32)
+		warm := solo.ResidentMiB(t)
+		for rows := 100; rows < 500; rows += 2 {
+			step(rows)
+		}
+		assert.Less(t, solo.ResidentMiB(t)-warm, 16)
 	}
 }
 
