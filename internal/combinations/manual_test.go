@@ -86,7 +86,8 @@ func TestTheManualSaysWhatTheRunsShow(t *testing.T) {
 				tested = true
 			}
 		}
-		switch found := covering(p[0], p[1]); mark {
+		found := covering(p[0], p[1])
+		switch mark {
 		case works:
 			assert.NotEmpty(t, found, "no run has %v", p)
 			// The tolerance of a narrow precision could hide a small error.
