@@ -106,21 +106,21 @@ func TestTunedKernelsKeepNothingForEachShape(t *testing.T) {
 	kinds := vectorKinds()
 	forceVectors.Call(kinds[len(kinds)-1])
 	for _, dtype := range vectorDTypes {
-		x, w := torch.Randn([]int{500, 128}).To(dtype), torch.Randn([]int{128, 128}).To(dtype).SetRequiresGrad(true)
+		x, w := torch.Randn([]int{560, 128}).To(dtype), torch.Randn([]int{128, 128}).To(dtype).SetRequiresGrad(true)
 		step := func(rows int) {
 			torch.Scope(func() {
 				heads := x.Narrow(0, 0, rows).Mm(w.T()).GELU().View(1, rows, 2, 64).Transpose(1, 2)
 				nn.Attention(heads, heads, heads, nn.WithCausal(true)).Sum().Backward()
 			})
 		}
-		for rows := 101; rows < 500; rows += 2 { // fills the allocator's cache, whose size has a bound of its own
+		for rows := 560; rows > 100; rows -= 7 { // fills the allocator's cache, whose size has a bound of its own
 			step(rows)
 		}
 		warm := solo.ResidentMiB(t)
-		for rows := 100; rows < 500; rows += 2 {
+		for rows := 100; rows < 560; rows++ { // about 400 of them new
 			step(rows)
 		}
-		assert.Less(t, solo.ResidentMiB(t)-warm, 16)
+		assert.Less(t, solo.ResidentMiB(t)-warm, 32)
 	}
 }
 
