@@ -37,6 +37,7 @@ func Load(ctx context.Context, location string, model any) (*Adapter, error) {
 		if err != nil {
 			return err
 		}
+		a.batches = countBatches(model)
 		if a.sites, err = storedSites(model, stored, settings); err != nil {
 			return err
 		}

@@ -3,10 +3,12 @@ package lora_test
 import (
 	"encoding/json"
 	"errors"
+	"log"
 	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -238,6 +240,30 @@ func TestMistakesAreNamed(t *testing.T) {
 	assert.ErrorContains(t, err, "already has an adapter")
 	model.Blocks[0].Up.Bias.SetRequiresGrad(true)
 	assert.ErrorContains(t, adapter.Save(t.Context(), nil, t.TempDir()), `"blocks.0.up.bias" has been trained too`)
+}
+
+func TestStatisticsThatAnAdapterLeavesOutAreNamed(t *testing.T) {
+	defer log.SetOutput(log.Writer())
+	for name, c := range map[string]struct {
+		change func(norm any)
+		warns  bool
+	}{
+		"frozen":    {func(any) {}, true},
+		"evaluated": {func(norm any) { nn.Eval(norm) }, false},
+		"trained":   {func(norm any) { nn.Unfreeze(norm) }, false},
+	} {
+		norm := nn.NewBatchNorm(3)
+		model := nn.NewSequential(nn.NewLinear(2, 3), norm)
+		model.Forward(torch.Randn([]int{4, 2})) // as in the base's own training
+		adapter := add(t, model, lora.Config{})
+		c.change(norm)
+		model.Forward(torch.Randn([]int{4, 2}))
+
+		var warnings strings.Builder
+		log.SetOutput(&warnings)
+		require.NoError(t, adapter.Save(t.Context(), nil, t.TempDir()))
+		assert.Equal(t, c.warns, strings.Contains(warnings.String(), "running statistics of frozen batch norms"), name)
+	}
 }
 
 func TestTiedAndOutputLayersAreNoDefaultTargets(t *testing.T) {

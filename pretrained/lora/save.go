@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"maps"
 	"regexp"
 	"slices"
@@ -36,6 +37,7 @@ type selection struct {
 func (a *Adapter) Save(ctx context.Context, acc *gallop.Accelerator, location string) error {
 	saved := &selection{map[string]*torch.Tensor{}}
 	var config map[string]any
+	var moved []string
 	err := attempt.Do(func() error {
 		if a.merged {
 			return errMerged
@@ -54,10 +56,19 @@ func (a *Adapter) Save(ctx context.Context, acc *gallop.Accelerator, location st
 			}
 		}
 		config = a.peftConfig(whole)
+		moved = a.batches.unsaved(a.model, saved.Tensors)
 		return err
 	})
 	if err != nil {
 		return fmt.Errorf("saving the adapter: %w", err)
+	}
+	if len(moved) > 0 && (acc == nil || acc.IsMain()) {
+		logger := slog.Default()
+		if acc != nil {
+			logger = acc.Logger()
+		}
+		logger.Warn("training has moved the running statistics of frozen batch norms, which an adapter does not hold: "+
+			"merge the adapter and save the model, or train with those layers in nn.Eval", "layers", len(moved), "first", moved[0])
 	}
 	return modeldir.Save(ctx, acc, location, weightsFile, saved, map[string]any{configFile: config})
 }
