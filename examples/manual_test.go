@@ -34,9 +34,18 @@ func buildTheREADMEsProgram(t *testing.T) { buildProgram(t, "readme", goBlocks(t
 
 func TestTheREADMEsProgramTrainsAndResumes(t *testing.T) {
 	buildTheREADMEsProgram(t)
+	requireTrainsAndResumes(t, "readme")
+}
+
+func TestTheFirstReleasesProgramStillDoes(t *testing.T) {
+	buildProgram(t, "released", string(read(t, "../testdata/program-v1/main.go")))
+	requireTrainsAndResumes(t, "released")
+}
+
+func requireTrainsAndResumes(t *testing.T, program string) {
 	dir := t.TempDir()
 	for _, ranks := range []int{2, 0} {
-		j := launch(t, ranks, "readme")
+		j := launch(t, ranks, program)
 		j.Dir = dir
 		require.NoError(t, j.Run(), "%s", &j.stderr)
 		require.Equal(t, ranks == 0, strings.Contains(j.stderr.String(), "resumed"))
