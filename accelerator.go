@@ -46,6 +46,7 @@ type Accelerator struct {
 
 	update   update
 	updates  int
+	rerun    rerun
 	steps    int  // of all optimizers
 	stepping bool // inside Step
 	yielded  time.Time

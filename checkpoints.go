@@ -214,6 +214,7 @@ func (c *Checkpoints) load(ctx context.Context, read readFunc) (*checkpoint.Info
 	a.updates = info.Step
 	a.handover.resumed = true
 	a.noteResume(info)
+	a.noteRerun(info)
 	a.logger.Info("resumed", "checkpoint", info.Location, "step", info.Step)
 	return info, nil
 }
@@ -286,6 +287,7 @@ func (c *Checkpoints) SaveScored(ctx context.Context, score float64) error {
 	}
 	if err == nil {
 		c.a.health.change(func(h *track.Health) { h.CheckpointStep = c.a.updates })
+		c.a.rerun.saved = true
 	}
 	c.a.watchlist.tolerant = c.a.watchlist.tolerant || errors.Is(err, checkpoint.ErrNonFinite)
 	return err

@@ -238,6 +238,25 @@ func TestWhatTrainsAndIsNotSavedIsNamedOnce(t *testing.T) {
 	}
 }
 
+func TestAFinishedRunThatIsStartedAgainSaysSo(t *testing.T) {
+	dir := t.TempDir()
+	for _, leg := range []struct {
+		updates      int
+		saves, warns bool
+	}{{2, true, false}, {2, true, true}, {2, false, false}, {3, true, false}} {
+		var log strings.Builder
+		run(t, loggingTo(&log), func(ctx context.Context, acc *gallop.Accelerator) {
+			j := newJob(ctx, t, acc, dir, 0)
+			must(j.ckpt.Resume(ctx))(t)
+			require.NoError(t, j.trainTo(ctx, t, leg.updates))
+			if leg.saves {
+				require.NoError(t, j.ckpt.Save(ctx))
+			}
+		})
+		require.Equal(t, leg.warns, strings.Contains(log.String(), "nothing was trained"), "%v: %s", leg, &log)
+	}
+}
+
 func TestLoggingBeforeResumeIsNamed(t *testing.T) {
 	dir := t.TempDir() // for the checkpoints and the metrics both
 	for leg, early := range []bool{true, false, true} {

@@ -100,7 +100,9 @@ func runRank(ctx context.Context, config Config, l *life, train func(context.Con
 	defer func() {
 		err = a.explainPass(err)
 		a.health.end(err, l.noteOutcome(a, err))
-		if err != nil && !errors.Is(err, ErrStopped) {
+		if err == nil {
+			a.warnOfRerun()
+		} else if !errors.Is(err, ErrStopped) {
 			a.fail(err)
 		}
 		if closeErr := a.Close(); closeErr != nil {

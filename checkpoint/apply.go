@@ -95,7 +95,7 @@ func (l *loader) loadParts(ctx context.Context, f *found, loaded map[string]torc
 			restores = append(restores, restore)
 		}
 		if err != nil {
-			err = fmt.Errorf("loading %q from %s: %w", name, info.Location, err)
+			err = fmt.Errorf("loading %q from %s: %w%s", name, info.Location, err, adviceOn(err))
 			for i, restore := range slices.Backward(restores) {
 				if undo := attempt.Do(restore); undo != nil {
 					err = errors.Join(err, fmt.Errorf("and %q could not be put back: %w", names[i], undo))
@@ -108,6 +108,14 @@ func (l *loader) loadParts(ctx context.Context, f *found, loaded map[string]torc
 		}
 	}
 	return nil
+}
+
+// adviceOn is for the failure to load a part whose files are whole.
+func adviceOn(err error) string {
+	if errors.Is(err, dist.ErrRankLost) || errors.Is(err, dist.ErrTimeout) || errors.Is(err, context.Canceled) {
+		return ""
+	}
+	return "\nIf that checkpoint is of another model or program, give this run another folder"
 }
 
 // loadCopy returns how to undo the load, if it has begun it.

@@ -67,7 +67,7 @@ func setup(ctx context.Context, o install.Options, stdout io.Writer) error {
 	defer stop()
 	dir, err := install.Setup(ctx, o)
 	if err != nil && ctx.Err() != nil {
-		return errors.New("set-up was interrupted; run it again to finish")
+		return errors.New("set-up was interrupted; run it again, which keeps any finished download")
 	} else if err != nil {
 		return err
 	}

@@ -107,12 +107,15 @@ def main() -> None:
     loss = not args.no_loss and args.task != "backbone" and args.labels != 0
 
     torch.manual_seed(args.seed)
-    if args.name.startswith("timm/"):
-        model, inputs = from_timm(args.name, args.labels, loss)
-    elif args.task:
-        model, inputs = from_transformers(args.name, args.task, args.labels)
-    else:
-        parser.error("a transformers model needs --task")
+    try:
+        if args.name.startswith("timm/"):
+            model, inputs = from_timm(args.name, args.labels, loss)
+        elif args.task:
+            model, inputs = from_transformers(args.name, args.task, args.labels)
+        else:
+            parser.error("a transformers model needs --task")
+    except OSError as error:
+        parser.exit(1, f"cannot load {args.name}: check its name, and the network.\n{error}\n")
     if args.image_size and "pixel_values" in inputs:
         shape = (*inputs["pixel_values"].shape[:2], args.image_size, args.image_size)
         inputs["pixel_values"] = torch.randn(shape)

@@ -66,7 +66,7 @@ func (in *installer) compile(ctx context.Context, lib libtorch) (library string,
 	if os.Getenv("CMAKE_BUILD_PARALLEL_LEVEL") == "" {
 		build = append(build, "--parallel", strconv.Itoa(min(runtime.GOMAXPROCS(0), maxJobs)))
 	}
-	compiling := step{title: "Compiling the runtime, which takes a minute or two", argv: build, status: compilation(binary, time.Now())}
+	compiling := step{title: "Compiling the runtime, which takes a minute or two on an idle machine", argv: build, status: compilation(binary, time.Now())}
 	if err := in.runStep(ctx, compiling); err != nil {
 		return "", err
 	}

@@ -114,11 +114,14 @@ func (in *installer) download(ctx context.Context, cuda bool) (libtorch, error) 
 	return lib, markComplete(dir)
 }
 
+// inspectDownload gives an id that stays when the home is moved or copied, as the link to a download does.
 func inspectDownload(dir string, cuda bool) (libtorch, error) {
+	name := filepath.Base(dir)
 	if wheel := filepath.Join(dir, "torch"); exists(wheel) {
 		dir = wheel
 	}
-	return inspect(dir, cuda)
+	lib, err := inspect(dir, cuda)
+	return lib.at(name), err
 }
 
 func (in *installer) fromConda(ctx context.Context, c client, dir string, cuda bool) error {

@@ -215,6 +215,10 @@ func TestHomeCanMove(t *testing.T) {
 	m.setup("v1", nil)
 	require.NoError(t, os.Rename(m.home, m.path("moved")))
 	assert.FileExists(t, m.path("moved/runtimes/v1/libtorch/lib/libtorch_cpu.so"))
+
+	m.home = m.path("moved")
+	m.setup("v1", nil)
+	assert.Equal(t, 1, m.calls("cmake --build"))
 }
 
 func TestOldRuntimesGoUnlessInUse(t *testing.T) {

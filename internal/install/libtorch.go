@@ -21,7 +21,15 @@ type libtorch struct {
 	dir     string // has include/ and lib/
 	version string
 	cuda    bool
-	id      string // differs between places and between builds
+	build   [sha256.Size]byte // differs between builds
+	id      string            // differs between places too
+}
+
+// at gives the libtorch the id that it has in a place.
+func (l libtorch) at(place string) libtorch {
+	sum := sha256.Sum256(append(l.build[:], place...))
+	l.id = fmt.Sprintf("%x", sum[:6])
+	return l
 }
 
 func (l libtorch) String() string {
@@ -119,9 +127,8 @@ func inspect(dir string, needCUDA bool) (libtorch, error) {
 	if err != nil {
 		return libtorch{}, fmt.Errorf("reading libtorch: %w", err)
 	}
-	sum := sha256.Sum256(fmt.Appendf(core, "%s %d", lib, large.Size()))
-	lib.id = fmt.Sprintf("%x", sum[:6])
-	return lib, nil
+	lib.build = sha256.Sum256(fmt.Appendf(core, "%s %t %d", lib.version, lib.cuda, large.Size()))
+	return lib.at(root), nil
 }
 
 func isCUDABuild(root string) bool { return exists(filepath.Join(root, "lib/libtorch_cuda.so")) }

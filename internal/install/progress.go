@@ -53,6 +53,9 @@ func compilation(dir string, start time.Time) (status func() string) {
 		if left >= time.Second {
 			done += fmt.Sprintf(", about %s left", left.Round(time.Second))
 		}
+		if len(pending) > 2 { // more would not fit a line
+			return done
+		}
 		return done + "; to go: " + strings.Join(pending, ", ")
 	}
 }

@@ -97,7 +97,7 @@ var load = sync.OnceValues(func() (string, error) {
 		if os.Getenv("GALLOP_RUNTIME") != "" {
 			remedy = "correct GALLOP_RUNTIME, or unset it and " + remedy
 		}
-		return "", fmt.Errorf("%w: %s (go run github.com/gallop-ml/gallop/cmd/gallop setup)", err, remedy)
+		return "", fmt.Errorf("%w: %s (in a module, `go tool gallop setup`), or set GALLOP_HOME to a folder where it has run", err, remedy)
 	}
 	home.Hold(dir)
 	return path, nil

@@ -57,7 +57,7 @@ func (l *panicLog) errorFor(message string) error {
 			return &panicError{before + after, p.cause}
 		}
 	}
-	return errors.New(message)
+	return errors.New(explained(message))
 }
 
 type panicError struct {

@@ -80,7 +80,7 @@ func cachedOrDownloaded(ctx context.Context, cache cache, revision string, confi
 	cached, lack := cache.wholeSnapshot(ctx, revision, wanted)
 	if reason := config.offlineReason(); reason != "" {
 		if lack != nil {
-			return "", fmt.Errorf("cannot be downloaded: %s, and %s has no whole copy: %w", reason, cache.root, lack)
+			return "", fmt.Errorf("cannot be downloaded: %s, and %s has no whole copy: %w: check the name, or download it once online", reason, cache.root, lack)
 		}
 		return cached, nil
 	}

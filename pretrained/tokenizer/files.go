@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io/fs"
 	"maps"
@@ -61,6 +62,9 @@ func readFiles(ctx context.Context, location string) (files, error) {
 			return nil, err
 		}
 		present = append(present, templates...)
+	}
+	if slices.Contains(present, "adapter_config.json") && !slices.ContainsFunc(present, isOwnFile) {
+		return nil, errors.New("it holds an adapter, and no tokenizer: load the base model's, and give this folder to lora.Load")
 	}
 	all := files{}
 	for _, name := range present {

@@ -124,6 +124,13 @@ func TestAMissingFolderOrFileIsAnError(t *testing.T) {
 	assert.ErrorContains(t, err, "tokenizer_config.json")
 }
 
+func TestAnAdaptersFolderIsNamed(t *testing.T) {
+	dir := t.TempDir()
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "adapter_config.json"), []byte("{}"), 0o644))
+	_, err := tokenizer.Load(t.Context(), dir)
+	require.ErrorContains(t, err, "it holds an adapter")
+}
+
 func TestFilesFromWindowsGiveTheSameIDs(t *testing.T) {
 	const text = "Héllo, wörld's\n[SEP]<|im_end|>"
 	for name, files := range map[string]map[string]string{

@@ -91,7 +91,7 @@ func TestBadInputsAreRefused(t *testing.T) {
 		{"the function is nil", func() { nn.Func(nil).Forward(x) }},
 
 		{"the input has shape [3 1] but the target [3]", func() { nn.MSE(r(3, 1), r(3)) }},
-		{"Target 2 is out of bounds", func() { nn.CrossEntropy(r(1, 2), ints(2)) }},
+		{"Target 2 is out of bounds. A label must be from 0", func() { nn.CrossEntropy(r(1, 2), ints(2)) }},
 		{"target 1000000 is not one of 3 classes", func() { nn.CTC(steps, ints(1, 1_000_000), []int{5, 5}, []int{1, 1}) }},
 		{"input_lengths", func() { nn.CTC(steps, ints(1, 1), []int{50, 5}, []int{1, 1}) }},
 		{"size", func() { nn.CTC(steps, ints(1, 1), []int{5, 5}, []int{1, 9}) }},

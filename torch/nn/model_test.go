@@ -167,6 +167,7 @@ func TestBadModelsAreRefused(t *testing.T) {
 		want  string
 	}{
 		{nil, "a model is a pointer to a struct"},
+		{"classifier", "nn.Match gives the modules"},
 		{*dense(), "not a nn.Linear"},
 		{weight(), "not a *torch.Tensor"},
 		{(*nn.Linear)(nil), "the model is a nil *nn.Linear"},

@@ -59,6 +59,9 @@ func (n node) at(key string, value reflect.Value) node {
 
 func survey(model any) *inventory {
 	root := reflect.ValueOf(model)
+	if root.Kind() == reflect.String {
+		native.Fail("nn: %q is a path, and not a model: nn.Match gives the modules that fit a path", model)
+	}
 	if root.Kind() != reflect.Pointer || root.Type().Elem().Kind() != reflect.Struct || root.Type() == tensorType {
 		native.Fail("nn: a model is a pointer to a struct, not a %T", model)
 	}
