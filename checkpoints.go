@@ -116,6 +116,7 @@ func (c *Checkpoints) parts(ctx context.Context) (checkpoint.State, error) {
 
 func (c *Checkpoints) assemble(ctx context.Context, divide division) (checkpoint.State, error) {
 	a := c.a
+	c.random.device = a.device
 	c.random.tensorRanks = a.axes.Tensor.Size()
 	c.scaler.GradScaler = a.scaler
 	parts := checkpoint.State{randomPart: &c.random, scalerPart: &c.scaler}

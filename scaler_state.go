@@ -13,7 +13,8 @@ type scalerState struct {
 }
 
 func (s *scalerState) LoadState(state torch.State) error {
-	s.missing = s.Enabled() && len(state.Values) == 0 && len(state.Tensors) == 0
+	noValues := len(state.Values) == 0 || string(state.Values) == "null" // as a store of JSON gives them back
+	s.missing = s.Enabled() && noValues && len(state.Tensors) == 0
 	if s.missing {
 		return nil
 	}

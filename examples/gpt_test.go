@@ -56,11 +56,21 @@ func TestSlowTheFirstRunWritesGo(t *testing.T) {
 	require.Greater(t, parsed, max(10, len(functions)/3), "%s", &j.stdout)
 }
 
+func TestGPTKeepsItsWordsAndSamplesWhenSharded(t *testing.T) {
+	run := t.TempDir()
+	withWordsOf := func(file string) *job {
+		return launch(t, 2, "gpt", "--data", file, "--vocabulary", "300", "--strategy", "fsdp", "--layers", "1", "--epochs", "1", "--sample", "80", "--checkpoint", run)
+	}
+	withWordsOf("gpt/model.go").finish(t)
+	require.Contains(t, withWordsOf("gpt/main.go").fails(t), "stand for other words")
+}
+
 func TestGPTRefusesFlagsThatCannotWork(t *testing.T) {
 	for flags, want := range map[string]string{
 		"--vocabulary 255":    "--vocabulary must be from 256 to 32768",
 		"--anneal --epochs 1": "--anneal needs --steps",
 		"--temperature 0":     "--temperature must be above 0",
+		"--sample -1":         "--sample at least 0",
 		"--functions":         "--functions leaves 0 bytes",
 	} {
 		text := filepath.Join(t.TempDir(), "prose.txt")

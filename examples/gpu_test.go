@@ -108,9 +108,26 @@ func TestGPUCheckpointsMoveToTheCPUAndBack(t *testing.T) {
 
 			back := onGPUs(t, 2, "gpt", args(flags+" --steps 26")...)
 			require.Less(t, back.finish(t).Loss, second.Loss)
-			require.Regexp(t, `(?s)without this kind of GPU.*resumed.*step=16.*device=cuda:0`, back.stderr.String())
+			require.Regexp(t, `(?s)without this GPU.*resumed.*step=16.*device=cuda:0`, back.stderr.String())
 		})
 	}
+}
+
+func TestGPUARanksRandomStreamFollowsItToAnotherGPU(t *testing.T) {
+	gpu.Need(t, 2)
+	t.Parallel()
+	dir := t.TempDir()
+	text, want, got := filepath.Join(dir, "text"), filepath.Join(dir, "want.safetensors"), filepath.Join(dir, "got.safetensors")
+	require.NoError(t, os.WriteFile(text, []byte(strings.Repeat("func (r *Reader) Read(p []byte) error\n", 100)), 0o644))
+	run := func(visible string, args ...string) {
+		args = append(args, "--data", text, "--batch-size", "2", "--layers", "1", "--sample", "0", "--deterministic")
+		launch(t, 2, "gpt", args...).with("CUDA_VISIBLE_DEVICES=" + visible).finish(t)
+	}
+	run("0,1", "--steps", "6", "--export", want)
+	for leg, visible := range []string{"0,1", "0", "0,1"} { // with one, rank 1 is on cuda:0 too
+		run(visible, "--steps", fmt.Sprint(2*leg+2), "--checkpoint", filepath.Join(dir, "run"), "--export", got)
+	}
+	requireSameFile(t, want, got)
 }
 
 func TestGPUDCGAN(t *testing.T) {

@@ -17,6 +17,14 @@ need_everything_for_tests() {
   need_image_libraries
 }
 
+# test_only_named_packages ARGUMENT... becomes go test, if some argument is a package.
+test_only_named_packages() {
+  local argument
+  for argument in "$@"; do
+    [[ $argument != . && $argument != ./* ]] || exec "${go_test[@]}" "$@"
+  done
+}
+
 # explain_what_is_missing names what some tests need, and only the machine's administrator can give.
 explain_what_is_missing() {
   local need

@@ -76,8 +76,8 @@ func train(ctx context.Context, acc *gallop.Accelerator) error {
 	switch {
 	case *anneal && flags.Steps == 0:
 		return errors.New("--anneal needs --steps")
-	case !(*temperature > 0):
-		return errors.New("--temperature must be above 0")
+	case !(*temperature > 0) || *sampleSize < 0:
+		return errors.New("--temperature must be above 0, and --sample at least 0")
 	}
 	rows, words, err := readRows(flags.Data)
 	if err != nil {
@@ -85,6 +85,9 @@ func train(ctx context.Context, acc *gallop.Accelerator) error {
 	}
 	dimensions.tokens = words.size()
 	model := nn.Defer(dimensions.newGPT) // so that a rank makes only the weights that it keeps
+	if words.size() > byteTokens {
+		model.Words = nn.NewBuffer(words.spellings())
+	}
 	headSize := dimensions.width / dimensions.heads
 	err = parallel.Split(acc.Axes(), model,
 		parallel.Column("blocks.*.qkv").Fused(3).InMultiplesOf(headSize), parallel.Row("blocks.*.out").InMultiplesOf(headSize),
@@ -103,16 +106,24 @@ func train(ctx context.Context, acc *gallop.Accelerator) error {
 			return nn.CrossEntropy(logits.Reshape(-1, words.size()), tokens.Narrow(1, 1, contextSize).Reshape(-1))
 		},
 		Options: []gallop.StepOption{gallop.ClipNorm(1)},
+		Start: func() error {
+			if model.Words != nil && !model.Words.To(torch.CPU).Equal(words.spellings()) {
+				return errors.New("the checkpoint's tokens stand for other words: resume with the text that it was trained on")
+			}
+			return nil
+		},
 		Finish: func(map[string]any) error {
 			divided := flags.Strategy == "fsdp" || flags.Mesh.Tensor > 1 // then it takes all ranks to run it
 			if *sampleSize == 0 || !acc.IsMain() && !divided {
 				return nil
 			}
-			sample := model.generate(words, *prompt, *sampleSize, *temperature, acc.Device())
-			if acc.IsMain() {
-				fmt.Println(sample)
-			}
-			return nil
+			return acc.Join(ctx, func() error { // the ranks draw words of different lengths
+				sample := model.generate(words, *prompt, *sampleSize, *temperature, acc.Device())
+				if acc.IsMain() {
+					fmt.Println(sample)
+				}
+				return nil
+			})
 		},
 	})
 }

@@ -37,6 +37,7 @@ type gpt struct {
 	Blocks            []*block
 	Norm              *nn.LayerNorm
 	Head              *nn.Linear
+	Words             *torch.Tensor `nn:",buffer"` // what each token stands for, or nil if they are bytes
 }
 
 type block struct {

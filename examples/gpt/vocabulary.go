@@ -7,6 +7,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/gallop-ml/gallop/torch"
 )
 
 const (
@@ -55,6 +57,15 @@ func (v *vocabulary) add(w string) {
 }
 
 func (v *vocabulary) size() int { return len(v.words) }
+
+// spellings returns a row of bytes for each token, padded with zeros.
+func (v *vocabulary) spellings() *torch.Tensor {
+	rows := make([]byte, v.size()*maxWord)
+	for id, w := range v.words {
+		copy(rows[id*maxWord:], w)
+	}
+	return torch.FromSlice(rows, v.size(), maxWord)
+}
 
 // covers reports whether each word of a text is one token.
 func (v *vocabulary) covers(text []byte) bool {

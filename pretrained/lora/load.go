@@ -37,7 +37,7 @@ func Load(ctx context.Context, location string, model any) (*Adapter, error) {
 		if err != nil {
 			return err
 		}
-		a.batches = countBatches(model)
+		a.means = runningMeansOf(model)
 		if a.sites, err = storedSites(model, stored, settings); err != nil {
 			return err
 		}

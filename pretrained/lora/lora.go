@@ -53,7 +53,7 @@ type Adapter struct {
 	merged bool
 	// trained has the parameters that have been loaded or handed out for training, whether or not they are frozen now.
 	trained map[*torch.Tensor]bool
-	batches batchCounts // of the base
+	means   runningMeans // of the base
 }
 
 // site is one adapted layer.
@@ -75,7 +75,7 @@ func Add(model any, config Config) (*Adapter, error) {
 	config.Alpha = cmp.Or(config.Alpha, 8)
 	a := &Adapter{model: model, config: config, trained: map[*torch.Tensor]bool{}}
 	err := attempt.InScope(func() (err error) {
-		a.batches = countBatches(model)
+		a.means = runningMeansOf(model)
 		if a.sites, err = findTargets(model, config); err != nil {
 			return err
 		}

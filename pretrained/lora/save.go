@@ -56,7 +56,7 @@ func (a *Adapter) Save(ctx context.Context, acc *gallop.Accelerator, location st
 			}
 		}
 		config = a.peftConfig(whole)
-		moved = a.batches.unsaved(a.model, saved.Tensors)
+		moved = a.means.moved(a.model, saved.Tensors)
 		return err
 	})
 	if err != nil {

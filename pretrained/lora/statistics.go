@@ -1,32 +1,35 @@
 package lora
 
 import (
-	"maps"
-	"slices"
+	"strings"
 
 	"github.com/gallop-ml/gallop/torch"
 	"github.com/gallop-ml/gallop/torch/nn"
 )
 
-// batchCounts is how many batches each batch norm of a model has seen, by its path. Freezing does not stop a batch
-// norm's running statistics, so an adapter may come to depend on values that its base does not have.
-type batchCounts map[string]float64
+// runningMeans are copies of those of a model's norms, by their keys. Freezing does not stop a norm's running
+// statistics, so an adapter may come to depend on values that its base does not have.
+type runningMeans map[string]*torch.Tensor
 
-func countBatches(model any) batchCounts {
-	counts := batchCounts{}
-	for path, module := range nn.Modules(model) {
-		if norm, ok := module.(*nn.BatchNorm); ok && norm.NumBatchesTracked != nil {
-			counts[path] = norm.NumBatchesTracked.Item()
+func runningMeansOf(model any) runningMeans {
+	means := runningMeans{}
+	for _, buffer := range nn.Buffers(model) {
+		if strings.HasSuffix(buffer.Name, "running_mean") {
+			means[buffer.Name] = buffer.Tensor.Clone().To(torch.CPU).Keep()
 		}
 	}
-	return counts
+	return means
 }
 
-// unsaved returns the batch norms whose statistics have moved since the count, and are not among the saved tensors.
-func (before batchCounts) unsaved(model any, saved map[string]*torch.Tensor) []string {
-	now := countBatches(model)
-	maps.DeleteFunc(now, func(path string, count float64) bool {
-		return count == before[path] || saved[keyPrefix+path+".running_mean"] != nil
+// moved returns the keys of those that the model has changed, and that are not among the saved tensors.
+func (before runningMeans) moved(model any, saved map[string]*torch.Tensor) (keys []string) {
+	torch.Scope(func() {
+		for _, now := range nn.Buffers(model) {
+			old := before[now.Name]
+			if old != nil && saved[keyPrefix+now.Name] == nil && !old.To(now.Tensor.Device(), now.Tensor.DType()).Equal(now.Tensor) {
+				keys = append(keys, now.Name)
+			}
+		}
 	})
-	return slices.Sorted(maps.Keys(now))
+	return keys
 }

@@ -25,7 +25,9 @@ Flat::Flat(std::string name, size_t unit, const std::vector<std::string>& names,
     members.push_back({names[i], parameters[i], length, 0, 0, {}});
     length += round_up(parameters[i].numel(), kAlignment);
   }
-  length = round_up(std::max<int64_t>(length, 1), ranks);
+  // Shards are aligned too. The ranks of a tensor group may cut a weight that they all have at
+  // different places, and must still round its steps alike.
+  length = round_up(std::max<int64_t>(length, 1), ranks * kAlignment);
   const int64_t each = length / ranks;
   first = each * rank;
   const auto options = at::dtype(parameters[0].scalar_type()).device(home);
