@@ -1,4 +1,5 @@
 // GELU, for which libtorch has oneDNN look up or compile a kernel at each call.
+#include <ATen/core/Tensor.h>
 #include <ATen/ops/gelu_backward_cpu_dispatch.h>
 #include <ATen/ops/gelu_cpu_dispatch.h>
 
