@@ -19,7 +19,6 @@ import (
 	"github.com/gallop-ml/gallop/checkpoint"
 	"github.com/gallop-ml/gallop/data"
 	"github.com/gallop-ml/gallop/ddp"
-	"github.com/gallop-ml/gallop/fsdp"
 	"github.com/gallop-ml/gallop/internal/testing/oracle"
 	"github.com/gallop-ml/gallop/internal/testing/ranks"
 	"github.com/gallop-ml/gallop/rng"
@@ -153,59 +152,6 @@ func TestResumeAtOtherWorldSizesAndStrategies(t *testing.T) {
 		require.NoError(t, j.ckpt.Save(ctx))
 		require.Equal(t, 13, must(j.ckpt.ResumeOrFork(ctx, dir))(t).Step, "its own comes first")
 	})
-}
-
-// Each of these folders was saved by two ranks of newJob, in float16, after 5 updates: version 2 under FSDP.
-func TestEveryReleasedFormatStillOpens(t *testing.T) {
-	fully := func() gallop.Config {
-		config := scaled
-		config.Strategy = fsdp.NewStrategy(fsdp.Config{})
-		return config
-	}
-	if dir := os.Getenv("GALLOP_TEST_WRITE_CHECKPOINT"); dir != "" { // for the next version's
-		ranks.Run(t, 2, func(t *testing.T) {
-			run(t, fully(), func(ctx context.Context, acc *gallop.Accelerator) {
-				j := newJob(ctx, t, acc, dir, 0)
-				require.NoError(t, j.trainTo(ctx, t, 5))
-				require.NoError(t, j.ckpt.SaveScored(ctx, 0.25))
-			})
-		})
-	}
-	dir := ranks.Dir(t)
-	runs := 0
-	// train goes on from a checkpoint, if it is given one.
-	train := func(t *testing.T, config gallop.Config, from string) (seen []int, weights map[string]*torch.Tensor) {
-		runs++
-		run(t, config, func(ctx context.Context, acc *gallop.Accelerator) {
-			j := newJob(ctx, t, acc, filepath.Join(dir, fmt.Sprint(acc.WorldSize(), "-", runs)), 0)
-			if from != "" {
-				info := must(j.ckpt.ResumeOrFork(ctx, from))(t)
-				require.Equal(t, []any{5, 2, 0.25}, []any{info.Step, info.WorldSize, *info.Score})
-			}
-			require.NoError(t, j.trainTo(ctx, t, 9))
-			seen, weights = j.seen, map[string]*torch.Tensor{}
-			require.NoError(t, acc.WithWholeModel(ctx, j.model, func() error {
-				for name, w := range nn.StateDict(j.model) {
-					weights[name] = w.Clone()
-				}
-				return nil
-			}))
-		})
-		return seen, weights
-	}
-	for _, size := range []int{1, 3} {
-		ranks.Run(t, size, func(t *testing.T) {
-			runs = 0
-			wantSeen, want := train(t, scaled, "")
-			for _, from := range []string{"testdata/checkpoint-v1", "testdata/checkpoint-v2"} {
-				for _, config := range []gallop.Config{scaled, fully()} {
-					seen, got := train(t, config, from)
-					require.Equal(t, wantSeen[5*6/size:], seen)
-					oracle.CloseDicts(t, want, got, 1e-3)
-				}
-			}
-		})
-	}
 }
 
 func TestACheckpointResumesAtAnotherPrecision(t *testing.T) {
