@@ -99,11 +99,12 @@ func TestTheGuidesTuneAModelAndServeIt(t *testing.T) {
 	serve := launch(t, 0, "serve", "--model", model, "--adapter", filepath.Join(dir, "tuned"), "--address", spare.Addr().String())
 	require.NoError(t, serve.Start())
 	defer func() { _, _ = serve.Process.Kill(), serve.Wait() }()
-	var reply *http.Response
 	require.Eventually(t, func() bool {
-		reply, err = http.Post("http://"+spare.Addr().String()+"/ask", "text/plain", strings.NewReader("Who?"))
-		return err == nil
+		connection, err := net.Dial("tcp", spare.Addr().String())
+		return err == nil && connection.Close() == nil
 	}, time.Minute, 50*time.Millisecond)
+	reply, err := http.Post("http://"+spare.Addr().String()+"/ask", "text/plain", strings.NewReader("Who?"))
+	require.NoError(t, err)
 	defer reply.Body.Close()
 	answer, err := io.ReadAll(reply.Body)
 	require.NoError(t, err)
