@@ -126,6 +126,13 @@ func TestOneSeedGivesPeftsBits(t *testing.T) {
 	}
 }
 
+// requireOutput allows more to the tuned kernels, which scale an adapter before its product and not after.
+func requireOutput(t *testing.T, want *torch.Tensor, model *net, x *torch.Tensor, name string) {
+	t.Helper()
+	torch.WithKernels(torch.KernelsPyTorch, func() { oracle.Equal(t, want, model.Forward(x), name) })
+	oracle.Close(t, want, model.Forward(x), 1e-5, name)
+}
+
 func TestAdaptersGoToPeftAndBack(t *testing.T) {
 	for _, settings := range []string{
 		`target_modules=["up", "down"], r=4, lora_alpha=6, lora_dropout=0.5`,
@@ -142,7 +149,7 @@ y, count = model(x), model.get_nb_trainable_parameters()[0]`)
 			nn.Eval(model)
 			adapter, err := lora.Load(t.Context(), dir, model)
 			require.NoError(t, err, settings)
-			oracle.Close(t, py.Tensor("y"), model.Forward(x), 1e-6, settings)
+			requireOutput(t, py.Tensor("y"), model, x, settings)
 			assert.EqualValues(t, py.Tensor("torch.tensor(count)").Item(), nn.CountParameters(model).Trainable, settings)
 
 			disturb(adapter)
@@ -155,7 +162,7 @@ y, count = model(x), model.get_nb_trainable_parameters()[0]`)
 					back = peft.PeftModel.from_pretrained(Net(), again)
 				y = back(x)
 				merged = back.merge_and_unload().state_dict()`, oracle.Vars{"again": again})
-			oracle.Close(t, py.Tensor("y"), model.Forward(x), 1e-6, settings)
+			requireOutput(t, py.Tensor("y"), model, x, settings)
 			require.NoError(t, adapter.Merge())
 			oracle.CloseDicts(t, py.Dict("merged"), nn.StateDict(model), 1e-6)
 			assert.ErrorContains(t, adapter.Merge(), "has been merged")
