@@ -171,7 +171,7 @@ func TestChatShowsTransformersTokensAndOnlyTheAssistantsLabels(t *testing.T) {
 	assert.Equal(t, 2, len(slices.DeleteFunc(want[0].Labels, func(label int) bool { return label != endOfTurn })))
 }
 
-func TestChatCountsWhatItCutsAndSkipsAndHoldsOut(t *testing.T) {
+func TestSlowChatCountsWhatItCutsAndSkipsAndHoldsOut(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
 	model, path := tinyChatModel(t), filepath.Join(dir, "chats.jsonl")

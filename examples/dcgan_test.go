@@ -29,7 +29,7 @@ func TestSlowDCGANLearnsAndResumesExactly(t *testing.T) {
 	require.NoError(t, err)
 }
 
-func TestDCGANIsTheSameFullySharded(t *testing.T) {
+func TestSlowDCGANIsTheSameFullySharded(t *testing.T) {
 	require.InEpsilon(t, dcgan(t, 5).finish(t).PixelError, dcgan(t, 5, "--strategy", "fsdp").finish(t).PixelError, 1e-4)
 }
 

@@ -113,7 +113,7 @@ func TestSlowGPTResumedAtEveryStepExportsTheSameBytes(t *testing.T) {
 	}
 }
 
-func TestGPTHasOneProcesssLossOnEveryMesh(t *testing.T) {
+func TestSlowGPTHasOneProcesssLossOnEveryMesh(t *testing.T) {
 	dir := t.TempDir()
 	// loss keeps 6 rows in an update, however many ranks read data.
 	loss := func(ranks, readers int, flags string) float64 {

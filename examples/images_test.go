@@ -161,7 +161,7 @@ func smallClassifier(t *testing.T) string {
 	return path
 }
 
-func TestImagesHoldsOutAndRefusesMistakes(t *testing.T) {
+func TestSlowImagesHoldsOutAndRefusesMistakes(t *testing.T) {
 	model, root := smallClassifier(t), patterns(t, 0, 5)
 	images := func(ranks int, args string) *job {
 		return launch(t, ranks, "images", append(strings.Fields(args), "--model", model+".pt2", "--eval-model", model+".eval.pt2", "--data", root)...)

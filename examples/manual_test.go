@@ -82,7 +82,7 @@ func TestTheTutorialsRunResumesToTheSameFile(t *testing.T) {
 }
 
 // The guides' own models are too large for a test, but their programs take any that is in a folder.
-func TestTheGuidesTuneAModelAndServeIt(t *testing.T) {
+func TestSlowTheGuidesTuneAModelAndServeIt(t *testing.T) {
 	model, dir := tinyChatModel(t), t.TempDir()
 	const chat = `{"messages": [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Dobbin"}]}`
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "chats.jsonl"), []byte(chat+"\n"), 0o644))

@@ -84,7 +84,7 @@ func TestTheMLPEqualsPyTorchsBitForBit(t *testing.T) {
 }
 
 // Over a whole epoch, differences in rounding grow until only the metrics can be compared.
-func TestAccumulationTracksTheLargerBatch(t *testing.T) {
+func TestSlowAccumulationTracksTheLargerBatch(t *testing.T) {
 	dir := t.TempDir()
 	whole, parts := filepath.Join(dir, "whole.safetensors"), filepath.Join(dir, "parts.safetensors")
 	a := mnist(t, 2, "--steps", "20", "--batch-size", "64", "--export", whole).finish(t)
@@ -178,7 +178,7 @@ func TestResumeFromS3AndInspect(t *testing.T) {
 	}
 }
 
-func TestAShardedCheckpointOnS3ResumesAndMerges(t *testing.T) {
+func TestSlowAShardedCheckpointOnS3ResumesAndMerges(t *testing.T) {
 	server := s3.Start(t)
 	dir := t.TempDir()
 	set := tinySet(t, "", nil)

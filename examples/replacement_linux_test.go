@@ -150,7 +150,7 @@ func soakReplacement(e endless, job func(...string) *job, ranks, losses int, nam
 }
 
 // The GAN steps its discriminator before it reduces the generator's gradients, and has no checkpoints here.
-func TestAGANOutlivesARank(t *testing.T) {
+func TestSlowAGANOutlivesARank(t *testing.T) {
 	dir := t.TempDir()
 	gan := func(image string) *job {
 		return launch(t, 2, "dcgan", "--data", os.Getenv("GALLOP_TEST_FASHION_MNIST"), "--steps", "150", "--width", "8", "--batch-size", "16", "--image", filepath.Join(dir, image))

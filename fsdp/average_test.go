@@ -79,7 +79,7 @@ func requireAverageFollows(t *testing.T, legs ...leg) {
 	}
 }
 
-func TestAMovingAverageResumesOnAnyMeshAndStrategy(t *testing.T) {
+func TestSlowAMovingAverageResumesOnAnyMeshAndStrategy(t *testing.T) {
 	requireAverageFollows(t,
 		leg{2, sharded}, leg{3, setup{strategy: "sharded"}}, leg{4, setup{strategy: "fsdp", mesh: gallop.Mesh{Tensor: 2}}}, leg{1, setup{strategy: "ddp"}},
 		leg{2, setup{strategy: "ddp", mesh: gallop.Mesh{Tensor: 2}}}, leg{4, setup{strategy: "fsdp", mesh: gallop.Mesh{Replicate: 2}}}, leg{2, setup{strategy: "ddp"}})

@@ -32,7 +32,7 @@ func newTower() *nn.Sequential {
 }
 
 // Each process measures its own peak, so the run that resumes is another than the one that saved.
-func TestSavingResumingAndExportingNeedLittleMoreThanTraining(t *testing.T) {
+func TestSlowSavingResumingAndExportingNeedLittleMoreThanTraining(t *testing.T) {
 	// With AdamW, training needs four times the weights, of which a rank has these shares.
 	for i, c := range []struct {
 		strategy string

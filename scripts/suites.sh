@@ -41,6 +41,7 @@ explain_what_is_missing() {
 # has a test whose name starts so.
 test_packages_with() {
   local module packages plain raced status=0
+  local go_test=("${go_test[@]}" -p $(($(nproc) + 1))) # at any time, some package is waiting out a timeout
   export CUDA_VISIBLE_DEVICES= # the tests compare bits with PyTorch's on the CPU
   for module in $(modules); do
     packages=$(go -C "$root/$module" list -f '{{.ImportPath}} {{.Dir}}' ./... | while read -r package dir; do

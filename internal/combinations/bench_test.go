@@ -47,9 +47,13 @@ func (b *bench) run(t *testing.T, l leg, size int) leg {
 	if l.Features.has(tracked) {
 		checkScrape(t, l, size)
 	}
+	expected := expectedWarnings
+	if l.Features.has(adapted, syncNorm) {
+		expected += "|running statistics of frozen batch norms"
+	}
 	for line := range strings.Lines(read(t, l.path("log"))) {
 		if strings.Contains(line, "level=WARN") {
-			assert.Regexp(t, expectedWarnings, line)
+			assert.Regexp(t, expected, line)
 		}
 	}
 	return l

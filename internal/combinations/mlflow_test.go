@@ -18,7 +18,7 @@ import (
 	"github.com/gallop-ml/gallop/internal/testing/ranks"
 )
 
-func TestMLflowFollowsAJobThatLosesRankZero(t *testing.T) {
+func TestSlowMLflowFollowsAJobThatLosesRankZero(t *testing.T) {
 	t.Parallel() // the server takes long to start
 	uri := startMLflow(t)
 	l := new(bench).run(t, leg{Features: features{replace}, Until: allUpdates, MLflow: uri, Kills: []kill{{0, 4}, {1, 7}}}, 2)

@@ -40,7 +40,7 @@ var runs = []string{
 	"exported lora sharded bf16 average parametrised syncnorm replace exporting",
 }
 
-func TestRuns(t *testing.T) {
+func TestSlowRuns(t *testing.T) {
 	t.Parallel()
 	all := chosenOr(runs)
 	b := newBench(t, all)

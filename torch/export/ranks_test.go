@@ -143,7 +143,7 @@ func (s setup) requireTrainsLikePyTorch(t *testing.T, dir string) {
 	})
 }
 
-func TestEveryStrategyAndPrecisionTrainsAsPyTorchDoes(t *testing.T) {
+func TestSlowEveryStrategyAndPrecisionTrainsAsPyTorchDoes(t *testing.T) {
 	dir := exportTrainee(t)
 	ranks.Run(t, 2, func(t *testing.T) {
 		for _, strategy := range strategies {
