@@ -31,6 +31,9 @@ func (g *Group) For(purpose string) *Group { return &Group{m: g.m, purpose: purp
 
 // Join forms the group of all of a job's ranks.
 func Join(ctx context.Context, job Job, config Config) (*Group, error) {
+	if job.WorldSize > 1 {
+		surviveBrokenPipes()
+	}
 	config, err := config.resolved()
 	if err != nil {
 		return nil, fmt.Errorf("dist: %w", err)
