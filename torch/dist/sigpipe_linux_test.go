@@ -27,7 +27,8 @@ func TestABrokenPipeOnGloosThreadsEndsNoRank(t *testing.T) {
 		signalled := 0
 		for _, thread := range threads {
 			name, _ := os.ReadFile(filepath.Join("/proc/self/task", thread.Name(), "comm"))
-			if id, _ := strconv.Atoi(thread.Name()); strings.Contains(string(name), "gloo") {
+			id, _ := strconv.Atoi(thread.Name())
+			if strings.Contains(string(name), "gloo") {
 				require.NoError(t, syscall.Tgkill(os.Getpid(), id, syscall.SIGPIPE))
 				signalled++
 			}
