@@ -3,6 +3,7 @@ package dist_test
 import (
 	"fmt"
 	"os"
+	"os/signal"
 	"path/filepath"
 	"runtime"
 	"strings"
@@ -100,6 +101,8 @@ func TestAOneHostJobListensOnLoopbackOnly(t *testing.T) {
 func TestSharedMemoryHasNoNameAndCloseReleasesEverything(t *testing.T) {
 	t.Parallel()
 	ranks.Run(t, 2, func(t *testing.T) {
+		// Package signal starts one goroutine for the life of the process, which is no group's to release.
+		signal.Notify(make(chan os.Signal, 1), syscall.SIGUSR2)
 		goroutines := runtime.NumGoroutine()
 		g := ranks.Group(t)
 		wait(t, g.BarrierAsync(t.Context()))
