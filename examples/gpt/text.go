@@ -43,9 +43,11 @@ func readText(path string) ([]byte, error) {
 
 // cutRows cuts a text into rows of a context and the token after it, which start every stride tokens.
 func cutRows(text []byte, words *vocabulary, stride int) (*torch.Tensor, error) {
-	tokens := torch.FromSlice(text)
+	var tokens *torch.Tensor
 	if words.size() > byteTokens {
 		tokens = torch.FromSlice(words.encode(text))
+	} else {
+		tokens = torch.FromSlice(text)
 	}
 	if tokens.Size(0) <= contextSize {
 		return nil, fmt.Errorf("the text has %d tokens, and training needs more than %d", tokens.Size(0), contextSize)

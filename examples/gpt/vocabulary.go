@@ -69,7 +69,12 @@ func (v *vocabulary) spellings() *torch.Tensor {
 
 // covers reports whether each word of a text is one token.
 func (v *vocabulary) covers(text []byte) bool {
-	return len(v.encode(text)) == len(word.FindAllIndex(text, -1))
+	for _, w := range word.FindAll(text, -1) {
+		if _, known := v.ids[string(w)]; !known {
+			return false
+		}
+	}
+	return true
 }
 
 // encode spells a word that has no token with the longest tokens that fit.
